@@ -1,0 +1,123 @@
+"""The two optimizers behind one interface, and the learning-rate schedule."""
+
+import math
+from collections import defaultdict
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+import fp8dist
+
+from .shards import local_shard, local_values
+
+OptimizerName = Literal["adamw", "adamw_bf16"]
+Decay = Literal["cosine", "linear", "constant"]
+
+WEIGHT_DTYPES: dict[OptimizerName, torch.dtype] = {"adamw": torch.float32, "adamw_bf16": torch.bfloat16}
+
+
+class ClippedAdamW(torch.optim.Optimizer):
+    """PyTorch's fused AdamW kernel with the contract of `fp8dist.AdamW`.
+
+    The kernel's inputs for loss scaling do the clipping, and skip a non-finite step on the device.
+    Parameters are either all plain tensors, or all DTensors on meshes that span every rank.
+    """
+
+    grad_norm: Tensor
+
+    def __init__(self, params: Any, max_grad_norm: float | None = None, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+        self.max_grad_norm = max_grad_norm
+        self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        self.counted_here = [
+            parameter for parameter in self.parameters if local_shard(parameter).first_replica
+        ]
+        for parameter in self.parameters:
+            self.state[parameter] = {
+                "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    def _total_norm(self) -> Tensor:
+        grads = [local_values(parameter.grad) for parameter in self.counted_here]
+        squared = self.state[self.parameters[0]]["step"].new_zeros(())
+        if grads:
+            squared += nn.utils.get_total_norm(grads).square()
+        if isinstance(self.parameters[0], DTensor):
+            dist.all_reduce(squared)
+        return squared.sqrt()
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        self.grad_norm = self._total_norm()
+        excess = (self.grad_norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
+        skip = (~self.grad_norm.isfinite()).float()
+        for group in self.param_groups:
+            lists = defaultdict(list)
+            for parameter in group["params"]:
+                for key, tensor in {
+                    "param": parameter,
+                    "grad": parameter.grad,
+                    **self.state[parameter],
+                }.items():
+                    lists[key].append(local_values(tensor))
+            adamw(
+                lists["param"],
+                lists["grad"],
+                lists["exp_avg"],
+                lists["exp_avg_sq"],
+                [],
+                lists["step"],
+                fused=True,
+                grad_scale=excess,
+                found_inf=skip,
+                amsgrad=False,
+                maximize=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+            )
+
+
+def build_optimizer(
+    model: nn.Module,
+    name: OptimizerName,
+    *,
+    lr: float = 3e-4,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-8,
+    weight_decay: float = 0.1,
+    max_grad_norm: float | None = 1.0,
+) -> "ClippedAdamW | fp8dist.AdamW":
+    """Weight decay applies to matrices only, not to norms and biases."""
+    groups = [
+        {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1]},
+        {
+            "params": [parameter for parameter in model.parameters() if parameter.ndim == 1],
+            "weight_decay": 0.0,
+        },
+    ]
+    kind = ClippedAdamW if name == "adamw" else fp8dist.AdamW
+    return kind(groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+
+
+def lr_fraction(
+    step: int, *, steps: int, warmup_steps: int, decay: Decay, decay_fraction: float, final_fraction: float
+) -> float:
+    """The share of the peak rate at `step`, counted from 1: warm-up, a plateau, then decay."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    decay_steps = decay_fraction * (steps - warmup_steps)
+    if decay == "constant" or steps - step >= decay_steps:
+        return 1.0
+    remaining = (steps - step) / decay_steps
+    if decay == "cosine":
+        remaining = (1 - math.cos(math.pi * remaining)) / 2
+    return final_fraction + (1 - final_fraction) * remaining

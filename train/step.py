@@ -1,0 +1,36 @@
+"""One optimizer step. Nothing here waits for the device."""
+
+import torch
+from torch import Tensor, nn
+
+import fp8dist
+
+from .shards import local_values
+
+
+def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    """`tokens` is [sequences, seq_len + 1]."""
+    return local_values(model(tokens[:, :-1], tokens[:, 1:]))
+
+
+def compute_gradients(model: nn.Module, tokens: Tensor, micro_batch: int) -> Tensor:
+    """Forward and backward over `tokens`, `micro_batch` sequences at a time. Returns this rank's loss."""
+    if len(tokens) % micro_batch:
+        raise ValueError(f"{len(tokens)} sequences do not split into micro-batches of {micro_batch}")
+
+    def loss_of(sequences: Tensor) -> Tensor:
+        loss = next_token_loss(model, sequences)
+        # A factor of exactly 1, or NaN: a non-finite loss always reaches the gradients and skips the update.
+        return loss * (1 + 0 * loss.detach())
+
+    return fp8dist.accumulate_gradients(model, tokens.split(micro_batch), loss_of)
+
+
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor, micro_batch: int
+) -> Tensor:
+    """Returns this rank's loss. The optimizer clips, and leaves the norm in `optimizer.grad_norm`."""
+    loss = compute_gradients(model, tokens, micro_batch)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss

@@ -1,0 +1,109 @@
+"""Gathers of activations and their gradients at one byte an element, on a one-dimensional mesh."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ..dtensors import from_local, placed, to_local
+from ..operands import Target, as_matrix
+from ..quantize import quantize
+from ..recipe import Tile
+from ..tensor import Float8Tensor, plain
+from ..torch_internals import assert_on_device
+
+
+def can_gather(tile: Tile, tensor: DTensor) -> bool:
+    """False where a rank's columns may end inside a tile that does not span them all."""
+    is_sharded_by_columns = tensor.placements[0].is_shard(tensor.dim() - 1)
+    return tile[1] is None if is_sharded_by_columns else tile[0] in (1, None)
+
+
+@torch.compiler.allow_in_graph
+def gather(tensor: DTensor) -> DTensor:
+    """Shard to Replicate, in FP8 if the shards are. The gradient returns in high precision."""
+    return _Gather.apply(tensor)
+
+
+@torch.compiler.allow_in_graph
+def scatter(tensor: DTensor, dim: int) -> DTensor:
+    """Partial or Replicate to Shard. A gradient that returns in FP8 is gathered in FP8."""
+    return _Scatter.apply(tensor, dim)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> DTensor:
+        ctx.placements = tensor.placements
+        return _gathered(tensor, checks_size=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> DTensor:  # type: ignore[override]
+        return placed(grad, ctx.placements)
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, dim: int) -> DTensor:
+        return tensor.redistribute(placements=[Shard(dim)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:  # type: ignore[override]
+        return _gathered(grad, checks_size=False), None
+
+
+def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
+    mesh, (placement,), local = tensor.device_mesh, tensor.placements, to_local(tensor)
+    if not isinstance(placement, Shard):
+        return placed(tensor, [Replicate()])
+    size = tensor.shape[placement.dim] if checks_size else None
+    if not isinstance(local, Float8Tensor) or not can_gather(local.tile, tensor):
+        _agree(local.new_empty(0, dtype=torch.float32), size, mesh)
+        return placed(from_local(plain(local).contiguous(), mesh, [placement], tensor.shape), [Replicate()])
+
+    def all_gather(message: Tensor, extra_columns: int) -> Tensor:
+        message = message.reshape(*local.shape[:-1], message.shape[1])
+        shape = (*tensor.shape[:-1], tensor.shape[-1] + extra_columns)
+        return to_local(placed(from_local(message, mesh, [placement], shape), [Replicate()]))
+
+    matrix, columns = local.matrix(), tensor.shape[-1]
+    if matrix.tile[0] is None or placement.is_shard(tensor.dim() - 1):
+        # The tile spans ranks. Moving to the largest of their scales only shifts exponents.
+        scale = _agree(matrix.scale.flatten(), size, mesh).view(matrix.scale.shape)
+        shifted = quantize(matrix, Target(matrix.data.dtype, matrix.tile, scale))
+        data = all_gather(shifted.data.view(torch.uint8), 0)
+    else:
+        # Each row's scales travel behind it, as their one byte of exponent.
+        _agree(matrix.scale.new_empty(0), size, mesh)
+        exponents = (matrix.scale.view(torch.int32) >> 23).to(torch.uint8)
+        rows = all_gather(torch.cat([matrix.data.view(torch.uint8), exponents], 1), exponents.shape[1])
+        data = rows[..., :columns]
+        scale = (as_matrix(rows[..., columns:]).to(torch.int32) << 23).contiguous().view(torch.float32)
+    result = Float8Tensor(data.contiguous().view(matrix.data.dtype), scale, matrix.tile, local.dtype)
+    return from_local(result, mesh, [Replicate()], tensor.shape)
+
+
+def _agree(scales: Tensor, size: int | None, mesh: DeviceMesh) -> Tensor:
+    """The largest of each scale over the ranks, after checking that they all expect the same `size`.
+
+    A plain local tensor is taken for an even shard. If it is not, the ranks would start gathers of
+    different sizes, and hang or read garbage.
+    """
+    message = scales
+    if size is not None:
+        # fp32 holds integers exactly up to here.
+        expected = scales.new_full((1,), size % 2**24)
+        message = torch.cat([scales, expected, -expected])
+    if math.prod(message.shape) == 0:
+        return scales
+    message = to_local(placed(from_local(message, mesh, [Partial("max")], message.shape), [Replicate()]))
+    if size is not None:
+        assert_on_device(
+            message[-2] == -message[-1],
+            "the ranks' shards of this input differ in length. Make the sequence length a multiple of the "
+            "tensor-parallel size, or pass a DTensor (use_local_output=False), which knows its full shape.",
+        )
+    return message[: scales.shape[0]]

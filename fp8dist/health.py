@@ -1,0 +1,86 @@
+"""How well each layer's values fit FP8, sampled on request."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import reference
+from .amax import mesh_groups
+from .conversion import float8_layers
+from .operands import Quantized, Source
+from .recipe import ROLES, WHOLE, Role
+from .torch_internals import bookkeeping
+
+_AMAX, _ELEMENTS, _NONZERO, _UNDERFLOWED, _SATURATED = range(5)
+
+
+class Health:
+    """Statistics of the casts made inside a `record_health` block."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = float8_layers(model)
+        self._totals: dict[tuple[str, Role], Tensor] = {}
+
+    def summary(self) -> dict[str, dict[str, dict[str, float]]]:
+        """For each layer and each operand that it cast: `amax`, `underflow` and `saturated`.
+
+        `underflow` is the share of nonzero values that became zero, and `saturated` the share of values
+        past the scale's range. NaN counts as an amax of inf. Figures cover all of a layer's ranks, so
+        call this on every rank.
+        """
+        names_by_mesh: dict[tuple[DeviceMesh | None, torch.device], list[str]] = {}
+        for name, layer in self.layers.items():
+            names_by_mesh.setdefault((layer.mesh, layer.compute_device), []).append(name)
+        result: dict[str, dict[str, dict[str, float]]] = {name: {} for name in self.layers}
+        for (mesh, device), names in names_by_mesh.items():
+            keys = [(name, role) for name in names for role in ROLES]
+            nothing = torch.zeros(5, dtype=torch.float64, device=device)
+            totals = torch.stack([self._totals.get(key, nothing) for key in keys], 1)
+            for group in mesh_groups(mesh):
+                dist.all_reduce(totals[_AMAX], dist.ReduceOp.MAX, group)
+                dist.all_reduce(totals[_ELEMENTS:], group=group)
+            for (name, role), total in zip(keys, totals.t().tolist(), strict=True):
+                if total[_ELEMENTS]:
+                    result[name][role] = {
+                        "amax": total[_AMAX],
+                        "underflow": total[_UNDERFLOWED] / max(total[_NONZERO], 1),
+                        "saturated": total[_SATURATED] / total[_ELEMENTS],
+                    }
+        return result
+
+    def record(self, name: str, role: Role, source: Source, cast: Quantized) -> None:
+        with bookkeeping(cast.data):
+            values = reference.values(source)
+            limit = reference.refine_scale(cast.scale, cast.tile, values.shape, (1, 1))
+            became_zero = (cast.data.view(torch.uint8) & 0x7F) == 0
+            figures = [
+                reference.tile_amax(values, WHOLE).squeeze(),
+                values.new_full((), values.numel(), dtype=torch.float64),
+                values.count_nonzero(),
+                (became_zero & (values != 0) & limit.isfinite()).sum(),
+                (values.abs() / limit > reference.FP8_MAX[cast.data.dtype]).sum(),
+            ]
+            total = torch.stack([figure.double() for figure in figures])
+            if (earlier := self._totals.get((name, role))) is not None:
+                total = torch.cat([torch.maximum(total, earlier)[:_ELEMENTS], (total + earlier)[_ELEMENTS:]])
+            self._totals[name, role] = total
+
+
+@contextmanager
+def record_health(model: nn.Module) -> Iterator[Health]:
+    """Measures every cast in the block, where compiled code runs eagerly. Outside it, nothing is measured."""
+    health = Health(model)
+    earlier = {name: layer.probe for name, layer in health.layers.items()}
+    for name, layer in health.layers.items():
+        layer.probe = partial(health.record, name)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield health
+    finally:
+        for name, layer in health.layers.items():
+            layer.probe = earlier[name]

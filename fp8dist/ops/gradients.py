@@ -1,0 +1,36 @@
+"""The producers' backward passes: the definitions, and the choice of a kernel in their place."""
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..hardware import uses_kernels
+from ..operands import Normalized, Quantized
+
+
+def rms_norm_gradients(norm: Normalized, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the input and of the weight."""
+    if uses_kernels(grad):
+        from ..kernels import producers
+
+        if grad.shape[1] <= producers.LONGEST_ROW:
+            return producers.rms_norm_gradients(norm, grad)
+    x, grad = norm.data.float(), grad.float()
+    inverse_rms = torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps)
+    unit = x * inverse_rms
+    grad_unit = grad if norm.weight is None else grad * norm.weight.float()
+    grad_x = (grad_unit - unit * (grad_unit * unit).mean(1, keepdim=True)) * inverse_rms
+    return grad_x.to(norm.data.dtype), None if norm.weight is None else (grad * unit).sum(0)
+
+
+def swiglu_gradient(pairs: Tensor | Quantized, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    if uses_kernels(grad):
+        from ..kernels import producers
+
+        return producers.swiglu_gradient(pairs, grad, dtype)
+    values, grad = reference.values(pairs), grad.float()
+    gate, up = values[:, 0::2].contiguous(), values[:, 1::2]
+    sigmoid = gate.sigmoid()
+    silu = gate * sigmoid
+    grad_gate = grad * up * (sigmoid + silu * (1 - sigmoid))
+    return torch.stack([grad_gate, grad * silu], 2).flatten(1).to(dtype)

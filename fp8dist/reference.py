@@ -1,0 +1,128 @@
+"""The definition of the cast, in plain PyTorch. The compiler sees this, and the kernels must equal it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operands import FOLD_GAIN, Gated, Normalized, Quantized, Rounded, Source, Target, grid_shape
+from .recipe import E4M3, E5M2, Tile
+
+FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
+FP32_MAX = torch.finfo(torch.float32).max
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+EXPONENT_BITS = 0x7F800000
+# Both formats end at 1.75 times a power of two. Adding this carries a larger mantissa into the exponent.
+CARRY_PAST_MAX = 0x1FFFFF
+
+# Below this many elements, the calls of the faster decoding cost more than they save.
+_FEWEST_FOR_BIT_DECODING = 4096
+
+
+def values(source: Source) -> Tensor:
+    """The matrix that `source` stands for, in fp32."""
+    if isinstance(source, Tensor):
+        return source.float()
+    if isinstance(source, Quantized):
+        scaled = _times_tiles(_decode(source.data), source.scale, source.tile, in_place=True)
+        # The largest floats round up to 2 ** 128.
+        return scaled.clamp_(-FP32_MAX, FP32_MAX)
+    if isinstance(source, Rounded):
+        return source.data.to(source.dtype).float()
+    data = source.data.float()
+    if isinstance(source, Normalized):
+        normalized = data * torch.rsqrt(data.square().mean(1, keepdim=True) + source.eps)
+        return normalized if source.weight is None else normalized * source.weight.float()
+    assert isinstance(source, Gated)
+    # Unit strides: silu of a strided view is several times slower on a CPU.
+    return F.silu(data[:, 0::2].contiguous()) * data[:, 1::2]
+
+
+def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:
+    """The largest magnitude in each tile. NaN counts as inf, which survives a MAX across ranks."""
+    if matrix.numel() == 0:
+        return matrix.new_zeros(grid_shape(matrix.shape, tile))
+    amax = matrix.abs()
+    for dim in (1, 0):
+        side = tile[dim]
+        if side is None:
+            amax = amax.amax(dim, keepdim=True)
+        elif side > 1:
+            amax = _split_into_tiles(amax, dim, side).amax(dim + 1)
+    return amax.nan_to_num_(nan=math.inf, posinf=math.inf)
+
+
+def scale_for(amax: Tensor, dtype: torch.dtype, power_of_two: bool = True) -> Tensor:
+    """The smallest scale under which `amax` fits `dtype`; inf for inf, so that the result is not finite."""
+    if not power_of_two:
+        return (amax * (1 / FP8_MAX[dtype])).clamp_min_(SMALLEST_SCALE)
+    bits = (amax * (1.75 / FP8_MAX[dtype])).clamp_min_(SMALLEST_SCALE).view(torch.int32)
+    return ((bits + CARRY_PAST_MAX) & EXPONENT_BITS).view(torch.float32)
+
+
+def quantize(matrix: Tensor, target: Target) -> Quantized:
+    """Casts an fp32 matrix."""
+    if target.observed is not None:
+        torch.maximum(target.observed, tile_amax(matrix, (None, None)), out=target.observed)
+    if target.fold is not None:
+        matrix = matrix * (target.fold * FOLD_GAIN)
+    scale = target.scale
+    if scale is None:
+        scale = scale_for(tile_amax(matrix, target.tile), target.dtype, target.power_of_two)
+    scaled = _times_tiles(matrix, scale.reciprocal(), target.tile)
+    if target.scale is not None:
+        limit = FP8_MAX[target.dtype]
+        # Saturating would hide an inf, so it becomes NaN: inf - inf. Subtracting +0 keeps a zero's sign.
+        scaled = scaled.clamp_(-limit, limit).sub_(_zero_or_nan(matrix))
+    return Quantized(scaled.to(target.dtype), scale, target.tile)
+
+
+def refine_scale(scale: Tensor, tile: Tile, shape: tuple[int, ...], finer: Tile) -> Tensor:
+    """The same scales, repeated for each of the `finer` tiles that a tile contains."""
+    grid = grid_shape(shape, finer)
+    for dim, (side, finer_side) in enumerate(zip(tile, finer, strict=True)):
+        if side is not None and finer_side is not None and side != finer_side:
+            scale = scale.repeat_interleave(side // finer_side, dim).narrow(dim, 0, grid[dim])
+    return scale.expand(grid)
+
+
+def _zero_or_nan(matrix: Tensor) -> Tensor:
+    if type(matrix) is Tensor:
+        return matrix - matrix
+    # A compiler may fold x - x to zero.
+    return torch.where(matrix.isfinite(), 0.0, math.nan)
+
+
+def _split_into_tiles(matrix: Tensor, dim: int, side: int) -> Tensor:
+    tiles = (matrix.shape[dim] + side - 1) // side
+    missing = tiles * side - matrix.shape[dim]
+    if isinstance(missing, torch.SymInt) or missing:
+        matrix = F.pad(matrix, (0, missing) if dim == 1 else (0, 0, 0, missing))
+    return matrix.unflatten(dim, (tiles, side))
+
+
+def _times_tiles(matrix: Tensor, factors: Tensor, tile: Tile, in_place: bool = False) -> Tensor:
+    if type(matrix) is Tensor and tile[0] == 1 and tile[1] and matrix.shape[1] % tile[1] == 0:
+        # Spares eager mode a full-size copy of the factors.
+        tiles = matrix.unflatten(1, (factors.shape[1], tile[1]))
+        return (tiles.mul_(factors[:, :, None]) if in_place else tiles * factors[:, :, None]).flatten(1)
+    if tile[0] not in (1, None) or tile[1] not in (1, None):
+        finer = (None if tile[0] is None else 1, None if tile[1] is None else 1)
+        factors = refine_scale(factors, tile, matrix.shape, finer)
+    return matrix.mul_(factors) if in_place else matrix * factors
+
+
+def _decode(data: Tensor) -> Tensor:
+    """FP8 to fp32. On a CPU, moving the bits into an fp16 is some ten times faster than `.float()`."""
+    if type(data) is not Tensor or not data.is_cpu or data.numel() < _FEWEST_FOR_BIT_DECODING:
+        return data.float()
+    bits = data.view(torch.int8).to(torch.int16)
+    if data.dtype == E5M2:
+        return bits.mul_(256).view(torch.float16).float()
+    # Only NaN has all seven low bits set, and fp16 would read it as a number.
+    if (data.view(torch.uint8) & 0x7F).amax() == 0x7F:
+        return data.float()
+    # Widening copied the sign into the fifth exponent bit; the exponent's bias differs by 8.
+    return bits.mul_(128).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)

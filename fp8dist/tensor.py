@@ -1,0 +1,241 @@
+"""Float8Tensor: FP8 bytes and their scales, standing for a high-precision tensor."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dtensors import map_local
+from .matmul import matmul_any_tiles
+from .operands import Quantized, Target, as_matrix
+from .quantize import dequantize, quantize
+from .recipe import WHOLE, Cast, Recipe, Tile, resolve_recipe
+from .reference import refine_scale
+from .torch_internals import tree_leaves, tree_map_only, with_shape
+
+aten = torch.ops.aten
+
+
+class Float8Tensor(Tensor):
+    """A read-only tensor held at one byte an element. Its `dtype` is that of the tensor it stands for.
+
+    Products of two of them run in FP8, views stay in FP8, and any other operation works on the
+    dequantised values. Scales tile the matrix whose rows are all the leading dimensions.
+    """
+
+    fp8: Tensor
+    scale: Tensor
+    tile: Tile
+
+    def __new__(cls, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> "Float8Tensor":
+        # A view must be an inference tensor exactly if its base is one.
+        with _inference_mode_like(fp8):
+            self = Tensor._make_wrapper_subclass(
+                cls, fp8.shape, fp8.stride(), fp8.storage_offset(), dtype=dtype, device=fp8.device
+            )
+        self.fp8, self.scale, self.tile = fp8, scale, tile
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def from_matrix(cls, matrix: Quantized, shape: tuple[int, ...], dtype: torch.dtype) -> "Float8Tensor":
+        return cls(matrix.data.reshape(shape), matrix.scale, matrix.tile, dtype)
+
+    def matrix(self) -> Quantized:
+        return Quantized(as_matrix(self.fp8), self.scale, self.tile)
+
+    def dequantize(self) -> Tensor:
+        """The values as a plain tensor. Gradients pass straight through."""
+        return _dequantize(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"Float8Tensor(shape={tuple(self.shape)}, dtype={self.dtype}, format={self.fp8.dtype}, "
+            f"tile={self.tile}, device={self.device})"
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Tile, torch.dtype]]:
+        return ["fp8", "scale"], (self.tile, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "Float8Tensor":
+        return Float8Tensor(inner["fp8"], inner["scale"], *context)
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Any:
+        """An FP8 gradient that reaches a graph compiled for a plain one."""
+        return _values(self) if expected_type is Tensor else None
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if handler := _HANDLERS.get(func):
+            result = handler(func, *args, **kwargs)
+        else:
+            # Under inference mode, linear, matmul and reshape arrive whole.
+            result = func.decompose(*args, **kwargs)
+            if result is NotImplemented and func.is_view:
+                result = _view(func, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        _refuse_writes(func, args, kwargs)
+        args, kwargs = tree_map_only(Float8Tensor, _values, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def to_float8(tensor: Tensor, cast: Cast | Recipe | str = "rowwise") -> Float8Tensor:
+    """Casts with the tensor's current amax. A recipe stands for its input cast. Gradients pass through."""
+    if not tensor.is_floating_point():
+        raise TypeError(f"to_float8 takes a floating-point tensor, got {tensor.dtype}")
+    return _to_float8(tensor, cast if isinstance(cast, Cast) else resolve_recipe(cast).input)
+
+
+def matrix_of(tensor: Tensor) -> Tensor | Quantized:
+    """Either kind of tensor as the source of a cast."""
+    return tensor.matrix() if isinstance(tensor, Float8Tensor) else as_matrix(tensor)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The values of either kind of tensor, outside autograd."""
+    return _values(tensor) if isinstance(tensor, Float8Tensor) else tensor
+
+
+class _ToFloat8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, cast: Cast) -> Tensor:
+        matrix = quantize(matrix_of(tensor), Target(cast.dtype, cast.tile))
+        return Float8Tensor.from_matrix(matrix, tensor.shape, tensor.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Float8Tensor) -> Tensor:
+        return _values(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+@torch.compiler.allow_in_graph
+def _to_float8(tensor: Tensor, cast: Cast) -> Float8Tensor:
+    return map_local(tensor, lambda local: _ToFloat8.apply(local, cast))  # type: ignore[return-value]
+
+
+@torch.compiler.allow_in_graph
+def _dequantize(tensor: Float8Tensor) -> Tensor:
+    return _Dequantize.apply(tensor)
+
+
+def _inference_mode_like(tensor: Tensor) -> Any:
+    if torch.is_inference_mode_enabled() == tensor.is_inference():
+        return contextlib.nullcontext()
+    return torch.inference_mode(tensor.is_inference())
+
+
+def _values(tensor: Float8Tensor) -> Tensor:
+    return with_shape(dequantize(tensor.matrix(), tensor.dtype).contiguous(), tensor.shape)
+
+
+def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    for argument in func._schema.arguments:
+        is_written = argument.alias_info is not None and argument.alias_info.is_write
+        if is_written and any(isinstance(t, Float8Tensor) for t in tree_leaves(given.get(argument.name))):
+            raise NotImplementedError(f"{func} would write to a Float8Tensor; call .dequantize() first")
+
+
+def _product(func: Any, *operands: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    *addend, a, b = operands
+    if not (isinstance(a, Float8Tensor) and isinstance(b, Float8Tensor)):
+        return NotImplemented
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0] or a.dtype != b.dtype:
+        raise RuntimeError(f"{func} cannot multiply {a} by {b}")
+    if addend and addend[0].shape == b.shape[1:] and beta == alpha == 1:
+        return matmul_any_tiles(a.matrix(), b.matrix().t(), a.dtype, plain(addend[0]))
+    product = matmul_any_tiles(a.matrix(), b.matrix().t(), a.dtype)
+    if alpha != 1:
+        product = product * alpha
+    return product.add(plain(addend[0]).expand_as(product), alpha=beta) if addend and beta != 0 else product
+
+
+def _view(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
+    viewed = func(tensor.fp8, *args, **kwargs)
+    scale, tile = tensor.scale, tensor.tile
+    if func in (aten.t.default, aten.transpose.int, aten.permute.default) and tensor.dim() == 2:
+        swaps = func is aten.t.default or (args[0][0] % 2 if len(args) == 1 else (args[0] - args[1]) % 2)
+        return Float8Tensor(viewed, *(tensor.matrix().t()[1:] if swaps else (scale, tile)), tensor.dtype)
+    if tile == WHOLE:
+        return tree_map_only(Tensor, lambda fp8: Float8Tensor(fp8, scale, tile, tensor.dtype), viewed)
+    keeps_matrix = isinstance(viewed, Tensor) and viewed.numel() == tensor.numel()
+    if func in _ORDER_KEEPING_VIEWS and keeps_matrix and viewed.shape[-1:] == tensor.shape[-1:]:
+        return Float8Tensor(viewed, scale, tile, tensor.dtype)
+
+    # This view cuts across tiles, so each element takes its own scale along.
+    scale = refine_scale(scale, tile, (math.prod(tensor.shape[:-1]), *tensor.shape[-1:]), (1, 1))
+    scales = func(scale.contiguous().view(tensor.shape), *args, **kwargs)
+    pairs = zip(tree_leaves(viewed), tree_leaves(scales), strict=True)
+    views = [Float8Tensor(fp8, as_matrix(each), (1, 1), tensor.dtype) for fp8, each in pairs]
+    return views[0] if isinstance(viewed, Tensor) else views
+
+
+def _as_strided(func: Any, tensor: Float8Tensor, size: Any, stride: Any, offset: int | None = None) -> Tensor:
+    same_offset = offset is None or offset == tensor.storage_offset()
+    if tensor.tile != WHOLE and not (tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and same_offset):
+        raise NotImplementedError(f"{func} cannot re-stride a tiled Float8Tensor; call .dequantize() first")
+    return Float8Tensor(func(tensor.fp8, size, stride, offset), tensor.scale, tensor.tile, tensor.dtype)
+
+
+def _reinterpret(func: Any, *args: Any) -> Tensor:
+    raise NotImplementedError(f"{func} has no meaning for a Float8Tensor; its bytes are in .fp8")
+
+
+def _clone(func: Any, tensor: Float8Tensor, **kwargs: Any) -> Tensor:
+    return Float8Tensor(func(tensor.fp8, **kwargs), tensor.scale.clone(), tensor.tile, tensor.dtype)
+
+
+def _convert(func: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    dtype = dtype or tensor.dtype
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        return NotImplemented
+    fp8 = func(tensor.fp8, **kwargs)
+    return Float8Tensor(fp8, tensor.scale.to(fp8.device, copy=True), tensor.tile, dtype)
+
+
+def _new_like(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Never reads the bytes, which FSDP may have freed."""
+    return func(tensor.fp8, *args, **(kwargs | {"dtype": kwargs.get("dtype") or tensor.dtype}))
+
+
+_ORDER_KEEPING_VIEWS = {
+    aten.alias.default,
+    aten.detach.default,
+    aten.expand.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+}
+
+_HANDLERS: dict[Any, Any] = {
+    aten.mm.default: _product,
+    aten.addmm.default: _product,
+    aten.as_strided.default: _as_strided,
+    aten.view.dtype: _reinterpret,
+    aten.clone.default: _clone,
+    aten._to_copy.default: _convert,
+    aten.t.default: _view,
+    **dict.fromkeys(_ORDER_KEEPING_VIEWS, _view),
+    **dict.fromkeys(
+        (aten.empty_like.default, aten.zeros_like.default, aten.new_empty.default, aten.new_zeros.default),
+        _new_like,
+    ),
+}

@@ -1,0 +1,119 @@
+"""Runs and compiles the Triton kernels on a machine with no GPU."""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import pkgutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+_interpreter = None
+
+
+def interpret(function, *args):
+    """Calls `function` in a process where CPU tensors take the kernels, through Triton's interpreter.
+
+    Inside it, `with reference():` switches back to the plain PyTorch definitions.
+    """
+    global _interpreter
+    if _interpreter is None:
+        # Triton chooses the interpreter when it is imported, so this needs a fresh process.
+        context = multiprocessing.get_context("spawn")
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            _interpreter = ProcessPoolExecutor(1, context, initializer=_start_interpreter)
+            _interpreter.submit(int).result()
+    return _interpreter.submit(function, *args).result()
+
+
+def reference():
+    return mock.patch("fp8dist.hardware._runs_triton", lambda device: False)
+
+
+def _start_interpreter():
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    import fp8dist.hardware
+
+    fp8dist.hardware._runs_triton = lambda device: True
+    torch.set_num_threads(1)
+    np.seterr(all="ignore")
+    formats = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2, tl.bfloat16: torch.bfloat16}
+    builder = interpreter.InterpreterBuilder
+
+    # The interpreter misrounds to these formats and misreads their subnormals and NaN. Do as the
+    # hardware does: round to nearest even, and saturate FP8.
+    def corrected(original):
+        def convert(self, source, target, *rounding):
+            have, want = source.dtype.scalar, target.scalar
+            if have == tl.float32 and want in formats:
+                values, dtype = torch.tensor(np.array(source.data)), formats[want]
+                if dtype.itemsize == 1:
+                    values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+                bits = values.to(dtype).view(torch.uint8 if dtype.itemsize == 1 else torch.uint16)
+                return interpreter.TensorHandle(bits.numpy(), want)
+            if have in formats and want == tl.float32:
+                values = torch.tensor(np.array(source.data)).view(formats[have]).float()
+                return interpreter.TensorHandle(values.numpy(), want)
+            return original(self, source, target, *rounding)
+
+        return convert
+
+    builder.create_fp_to_fp = corrected(builder.create_fp_to_fp)
+    builder.cast_impl = corrected(builder.cast_impl)
+
+
+@contextlib.contextmanager
+def compiled_for_sm90():
+    """Compiles for an H100 each kernel that the block launches on meta tensors; yields the binaries."""
+    from fp8dist.kernels import launch
+
+    binaries, seen = [], set()
+    real_launch = launch.launch
+
+    def compile_instead(kernel, programs, *args, writes, updates=(), **constants):
+        real_launch(kernel, programs, *args, writes=writes, updates=updates, **constants)
+        key = (kernel, str([getattr(arg, "dtype", type(arg)) for arg in args]), str(constants))
+        if key not in seen:
+            seen.add(key)
+            binaries.append(_compile(kernel, args, dict(constants)))
+
+    def launchers():
+        modules = [module for name, module in sys.modules.items() if name.startswith("fp8dist.kernels.")]
+        return [module for module in modules if module is not launch and hasattr(module, "launch")]
+
+    for module in pkgutil.iter_modules(sys.modules["fp8dist.kernels"].__path__):
+        importlib.import_module(f"fp8dist.kernels.{module.name}")
+    with contextlib.ExitStack() as patches:
+        for module in launchers():
+            patches.enter_context(mock.patch.object(module, "launch", compile_instead))
+        yield binaries
+
+
+def _compile(kernel, args, constants):
+    """Specialises the arguments as a real launch would."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    options = {name: constants.pop(name) for name in list(constants) if name not in kernel.arg_names}
+    signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+    for index, (parameter, arg) in enumerate(zip(kernel.params, args, strict=False)):
+        is_specialised = type(arg) is int and not parameter.do_not_specialize
+        if arg is None or parameter.is_constexpr or (is_specialised and arg == 1):
+            constants[parameter.name] = arg
+            continue
+        signature[parameter.name] = mangle_type(arg)
+        if isinstance(arg, torch.Tensor) or (is_specialised and arg % 16 == 0):
+            aligned[index,] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)

@@ -2,17 +2,16 @@
 
 import math
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 import fp8dist
+from fp8dist.distributed.grad_norm import total_norm
 
-from .shards import local_shard, local_values
+from .shards import local_values
 
 OptimizerName = Literal["adamw", "adamw_bf16"]
 Decay = Literal["cosine", "linear", "constant"]
@@ -24,7 +23,6 @@ class ClippedAdamW(torch.optim.Optimizer):
     """PyTorch's fused AdamW kernel with the contract of `fp8dist.AdamW`.
 
     The kernel's inputs for loss scaling do the clipping, and skip a non-finite step on the device.
-    Parameters are either all plain tensors, or all DTensors on meshes that span every rank.
     """
 
     grad_norm: Tensor
@@ -33,9 +31,6 @@ class ClippedAdamW(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self.max_grad_norm = max_grad_norm
         self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        self.counted_here = [
-            parameter for parameter in self.parameters if local_shard(parameter).first_replica
-        ]
         for parameter in self.parameters:
             self.state[parameter] = {
                 "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
@@ -43,18 +38,10 @@ class ClippedAdamW(torch.optim.Optimizer):
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
 
-    def _total_norm(self) -> Tensor:
-        grads = [local_values(parameter.grad) for parameter in self.counted_here]
-        squared = self.state[self.parameters[0]]["step"].new_zeros(())
-        if grads:
-            squared += nn.utils.get_total_norm(grads).square()
-        if isinstance(self.parameters[0], DTensor):
-            dist.all_reduce(squared)
-        return squared.sqrt()
-
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        self.grad_norm = self._total_norm()
+        grads = [local_values(parameter.grad) for parameter in self.parameters]
+        self.grad_norm = total_norm(self.parameters, grads, grads[0].device)
         excess = (self.grad_norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
         skip = (~self.grad_norm.isfinite()).float()
         for group in self.param_groups:
@@ -86,6 +73,9 @@ class ClippedAdamW(torch.optim.Optimizer):
             )
 
 
+Optimizer: TypeAlias = "ClippedAdamW | fp8dist.AdamW"
+
+
 def build_optimizer(
     model: nn.Module,
     name: OptimizerName,
@@ -95,7 +85,7 @@ def build_optimizer(
     eps: float = 1e-8,
     weight_decay: float = 0.1,
     max_grad_norm: float | None = 1.0,
-) -> "ClippedAdamW | fp8dist.AdamW":
+) -> Optimizer:
     """Weight decay applies to matrices only, not to norms and biases."""
     groups = [
         {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1]},

@@ -1,0 +1,113 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8dist_train import config as configuration
+from fp8dist_train import session
+from fp8dist_train.build import meta_model, resolve
+from fp8dist_train.cli import main
+from fp8dist_train.config import load_config, shipped_configs
+from fp8dist_train.errors import UserError
+from fp8dist_train.layout import choose_layout
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "parameters"),
+    [  # As their publishers count them.
+        ("llama-1b", 1, 1_235_814_400),
+        ("llama-3b", 1, 3_212_749_824),
+        ("qwen2.5-1.5b", 1, 1_543_714_304),
+        ("llama-8b", 8, 8_030_261_248),
+        ("llama-70b", 512, 70_553_706_496),
+    ],
+)
+def test_shipped_configs_have_the_published_sizes(name, ranks, parameters):
+    config = resolve(load_config(name))
+    assert choose_layout(config, ranks).ranks == ranks
+    assert sum(parameter.numel() for parameter in meta_model(config).parameters()) == parameters
+
+
+def test_a_config_saved_on_windows_is_the_same_config(tmp_path):
+    path = tmp_path / "my config.toml"
+    path.write_bytes(shipped_configs()["debug"].read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_config(path) == load_config("debug")
+
+
+def test_overrides_take_the_type_of_their_setting(monkeypatch):
+    seen = []
+    monkeypatch.setattr(session, "train", seen.append)
+    arguments = (
+        "--training.steps=7 --run.dir 007 --float8.recipe none --training.compile true --optimizer.lr 1e-5"
+    )
+    arguments += ' --float8.skip ["blocks.0.*"] --model.rope_scaling.kind linear --data.path [a].txt'
+    assert main(["train", "debug", *arguments.split()]) == 0
+    (config,) = seen
+    assert (config.training.steps, config.run.dir, config.training.compile) == (7, "007", True)
+    assert (config.float8.recipe, config.float8.skip, config.optimizer.lr) == ("none", ["blocks.0.*"], 1e-5)
+    assert (config.model.rope_scaling.kind, config.model.dim, config.data.path) == ("linear", 128, "[a].txt")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--training.step 3", "training.step: no such setting; did you mean training.steps?"),
+        ("--training.lr 3", "did you mean optimizer.lr?"),
+        ("--model.dimm 3", "did you mean model.dim?"),
+        ("--model.rope_scaling.type linear", "model.rope_scaling.type: no such setting"),
+        ("--trainig.steps 3", "did you mean training?"),
+        ("--steps 3", "did you mean training.steps?"),
+        ("training.steps=3", "A setting is --section.key VALUE"),
+        ("--training.steps 0", "training.steps: Input should be greater than 0"),
+        ("--optimizer.lr nan", "optimizer.lr: Input should be a finite number"),
+        ("--model.rope_theta inf", "model.rope_theta: Input should be a finite number"),
+        ("--float8.recipe fp8", "choose one of"),
+        ('--float8.skip ["lm_head"]', "lm_head"),
+        ("--model.n_kv_heads 3", "n_kv_heads (3) must divide n_heads (4)"),
+        ("--parallelism.tp 2", "must equal the number of ranks"),
+        ("--parallelism.async_tp true", "needs training.compile"),
+        ("--data.path /no/such/corpus.txt", "/no/such/corpus.txt"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(arguments, message, tmp_path, capsys):
+    assert main(["train", "debug", "--run.dir", str(tmp_path / "run"), *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"[training\n", "line 1"),
+        ("[run]".encode("utf-16"), "UTF-8"),
+        (b"[training]\nsteps = true", "training.steps"),
+        (b"[optimizer]\nlr = -1\nbeta1 = 2", "optimizer.lr.*\n.*optimizer.beta1"),
+    ],
+)
+def test_bad_files_are_refused(text, message, tmp_path):
+    (tmp_path / "bad.toml").write_bytes(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "bad.toml")
+
+
+def test_help_explains_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    shown = capsys.readouterr().out
+    for key, schema in configuration.settings():
+        assert f"--{key} " in shown
+        assert schema.get("description"), key
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(*(st.integers(1, most) for most in (8, 3, 2, 24, 9)))
+def test_a_layout_covers_the_batch_exactly_or_is_refused(ranks, tp, replicate, batch, micro_batch):
+    keys = ("parallelism.tp", "parallelism.dp_replicate", "training.global_batch", "training.micro_batch")
+    config = load_config("debug", dict(zip(keys, (tp, replicate, batch, micro_batch), strict=True)))
+    if tp == 3 or ranks % (tp * replicate) or batch % (ranks // tp):
+        with pytest.raises(UserError, match="cannot run"):
+            choose_layout(config, ranks)
+    else:
+        layout = choose_layout(config, ranks)
+        assert layout.ranks == ranks
+        assert layout.micro_batch <= micro_batch
+        assert batch % (layout.dp * layout.micro_batch) == 0

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+from fp8dist_train import plan
+from fp8dist_train.build import resolve
+from fp8dist_train.cli import main
+from fp8dist_train.layout import choose_layout
+from fp8dist_train.meter import Meter
+from tests.ranks import run_on_ranks
+
+from .runs import tiny_config
+
+
+def real_cost(config):
+    plan._MICRO_BATCHES_RUN = 100
+    layout = choose_layout(config, dist.get_world_size())
+    return plan.measure_step(config, layout, layout.build_mesh(torch.device("cpu")), layout.ranks)
+
+
+@pytest.mark.parametrize(("ranks", "tp"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.slow)])
+def test_the_prediction_matches_a_real_step(ranks, tp, tmp_path):
+    sizes = {"model__dim": 128, "model__ffn_dim": 256, "training__seq_len": 128, "training__global_batch": 10}
+    config = resolve(tiny_config(tmp_path, parallelism__tp=tp, training__micro_batch=1, **sizes))
+    predicted, real = plan.predict(config, ranks, ranks), run_on_ranks(ranks, real_cost, config)[0]
+    assert (predicted.calls, predicted.bytes_sent) == (real.calls, real.bytes_sent)
+    assert (predicted.weight_bytes, predicted.optimizer_bytes) == (real.weight_bytes, real.optimizer_bytes)
+    assert predicted.peak_bytes == pytest.approx(real.peak_bytes, rel=0.1)
+
+
+def test_traffic_is_what_the_arithmetic_says(tmp_path):
+    config = resolve(tiny_config(tmp_path, float8__recipe="none", model__vocab_size=256))
+    blocks = 2 * (32 * 64 + 32 * 32 + 3 * 32 * 48 + 2 * 32)
+    embedding, head = 256 * 32, 256 * 32 + 32
+    cost = plan.predict(config, 4, 4)
+    assert cost.bytes_sent["reduce-scatter"] == 3 / 4 * 4 * (blocks + embedding + head)
+    assert cost.bytes_sent["all-gather"] == 3 / 4 * 4 * (2 * blocks + 2 * embedding + head)
+    assert cost.weight_bytes == blocks + embedding + head
+
+
+def test_the_meter_follows_frees_views_and_resizes():
+    with Meter() as meter:
+        kept = torch.zeros(1000)
+        view = kept[:10]
+        torch.zeros(500)
+        assert (meter.live_bytes, meter.peak_bytes) == (4000, 6000)
+        view.untyped_storage().resize_(0)
+        torch.zeros(1200)
+    assert meter.peak_bytes == 6000
+
+
+def test_the_command_compares_with_and_without_fp8(capsys):
+    assert main(["plan", "debug", "--ranks", "16", "--parallelism.tp", "2"]) == 0
+    output = capsys.readouterr().out
+    assert "dp_shard 8 x tp 2" in output
+    (gathered,) = (line.split()[2:] for line in output.splitlines() if line.startswith("all-gather: sent"))
+    assert gathered[1] == gathered[3]
+    assert float(gathered[2]) < 0.8 * float(gathered[0])

@@ -1,0 +1,88 @@
+"""From a config to a sharded model and its optimizer, for a real run and a dry one alike."""
+
+import dataclasses
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+import fp8dist
+
+from .config import Config, ModelConfig
+from .data import load_tokenizer
+from .errors import UserError
+from .huggingface import read_architecture
+from .model import Llama
+from .optimizer import WEIGHT_DTYPES, Optimizer, build_optimizer
+from .parallelize import apply_fsdp, apply_tensor_parallel
+
+
+def resolve(config: Config) -> Config:
+    """Fills in what `model.init_from` and the tokenizer decide."""
+    model, data = config.model, config.data
+    if model.init_from:
+        model = ModelConfig(**vars(read_architecture(model.init_from)), init_from=model.init_from)
+        if "tokenizer" not in data.model_fields_set:
+            data = data.model_copy(update={"tokenizer": model.init_from})
+    elif not model.vocab_size:
+        model = dataclasses.replace(model, vocab_size=load_tokenizer(data.tokenizer).vocab_size)
+    return config.model_copy(update={"model": model, "data": data})
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.training.compute_dtype == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, config.training.compute_dtype)
+
+
+def meta_model(config: Config) -> Llama:
+    """Converted to FP8, and with no storage yet."""
+    float8 = config.float8
+    with torch.device("meta"):
+        model = Llama(
+            config.model.architecture,
+            activation_checkpointing=config.training.activation_checkpointing,
+            save_swiglu_in_fp8=float8.enabled and float8.save_swiglu,
+            head_recipe=float8.recipe if float8.enabled and float8.head else None,
+            loss_chunk_tokens=config.training.loss_chunk_tokens,
+        ).to(WEIGHT_DTYPES[config.optimizer.name])
+    if float8.enabled:
+        try:
+            fp8dist.convert(model, float8.recipe, skip=float8.skip, min_features=float8.min_features)
+        except ValueError as error:
+            raise UserError(f"float8: {error}") from None
+    return model
+
+
+def distribute(
+    model: Llama, config: Config, mesh: DeviceMesh, device: torch.device, ranks_per_node: int | None = None
+) -> None:
+    """Shards a meta model and gives it storage, uninitialised."""
+    parallelism, dtype = config.parallelism, compute_dtype(config, device)
+    if mesh["tp"].size() > 1:
+        apply_tensor_parallel(model, mesh["tp"], parallelism.sequence_parallel)
+    if config.training.compile:
+        for block in model.blocks:
+            block.compile(fullgraph=True)
+    # On one rank FSDP serves only to compute in another dtype than the weights have.
+    if mesh.size() > 1 or dtype != WEIGHT_DTYPES[config.optimizer.name]:
+        dp_mesh = mesh["dp_replicate", "dp_shard"] if parallelism.dp_replicate > 1 else mesh["dp_shard"]
+        reduce_dtype = getattr(torch, parallelism.reduce_dtype)
+        apply_fsdp(model, dp_mesh, dtype, reduce_dtype, parallelism.reshard_after_forward)
+        if config.float8.enabled and config.float8.reduce_scatter and mesh["dp_shard"].size() > 1:
+            fp8dist.enable_fp8_reduce_scatter(model, ranks_per_node=ranks_per_node)
+    model.to_empty(device=device)
+    model.tie_embeddings()
+    model.use_fastest_attention(device)
+
+
+def optimizer_for(model: Llama, config: Config) -> Optimizer:
+    settings = config.optimizer
+    return build_optimizer(
+        model,
+        settings.name,
+        lr=settings.lr,
+        betas=(settings.beta1, settings.beta2),
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm or None,
+    )

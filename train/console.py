@@ -1,0 +1,25 @@
+"""Where the trainer's log goes. Ranks other than 0 stay quiet."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def logging_to(path: Path | None, rank: int) -> Iterator[None]:
+    """Adds a file, or the console for None, for the length of the block."""
+    handler: logging.Handler = logging.NullHandler()
+    if rank == 0:
+        handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T" if path else "%T"))
+    logger = logging.getLogger(__package__)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

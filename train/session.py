@@ -1,0 +1,156 @@
+"""Everything before the first step and after the last. What can be refused is refused first."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Literal
+
+import torch
+
+import fp8dist
+
+from .build import compute_dtype, distribute, meta_model, optimizer_for, resolve
+from .checkpoint_files import list_checkpoints
+from .checkpoints import Checkpoints
+from .config import Config
+from .console import logging_to
+from .data import Batches, Corpus, load_tokenizer, prepare
+from .errors import UserError
+from .export import write_model_description
+from .huggingface import load_pretrained, weight_files
+from .initialize import initialize_weights
+from .job import Job, choose_device, join_job, launched_ranks
+from .layout import Layout, choose_layout
+from .model import Llama
+from .reporter import Reporter
+from .run_directory import RunDirectory
+from .run_record import RunRecord
+from .signals import stop_requests
+from .state import TrainingState
+from .torch_private import enable_async_tensor_parallel
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: Config) -> None:
+    """Runs or resumes the run that `config` describes. Every rank calls it."""
+    with open_run(config) as (trainer, resumed_step):
+        if resumed_step < config.training.steps:
+            trainer.train(resumed_step)
+        else:
+            logger.info(
+                "Nothing to do: %s is at step %d already. Raise training.steps, or choose another run.dir.",
+                trainer.run.path,
+                resumed_step,
+            )
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
+    """A trainer that is ready to go, and the step that it resumed from."""
+    began = time.perf_counter()
+    rank = int(os.environ.get("RANK", "0"))
+    with ExitStack() as stack:
+        stack.enter_context(logging_to(None, rank))
+        config = resolve(config)
+        layout = choose_layout(config, launched_ranks())
+        device = choose_device(config.training.device)
+        _configure_torch(config, device)
+        model = meta_model(config)
+        run = RunDirectory(config.run.dir)
+
+        # These may take hours, so they come before the process group and its time-outs.
+        corpus = prepare(config.data)
+        if config.model.init_from and not list_checkpoints(run.checkpoints):
+            weight_files(config.model.init_from)
+        batches = _batches(config, corpus, layout, rank, "train")
+        validation = _batches(config, corpus, layout, rank, "validation") if corpus.has_validation else None
+
+        stop_signal = stack.enter_context(stop_requests())
+        job = stack.enter_context(join_job(layout, device, timedelta(seconds=config.run.timeout_seconds)))
+        record = RunRecord(
+            id=job.id, config=config.model_dump(mode="json"), data_fingerprint=corpus.fingerprint
+        )
+        stack.callback(run.release)
+        earlier = job.team.first(lambda: run.claim(record))
+        record.id = earlier.id if earlier else record.id
+        job.team.first(lambda: run.announce(job.id))
+        job.team.each(lambda: run.check_shared(job.id, min(90, config.run.timeout_seconds / 2)))
+        stack.enter_context(logging_to(run.log, rank))
+        _log_summary(config, job, model)
+
+        if config.parallelism.async_tp:
+            enable_async_tensor_parallel(job.mesh.get_group("tp"))
+        distribute(model, config, job.mesh, device)
+        optimizer = optimizer_for(model, config)
+        state = TrainingState(model, optimizer)
+        checkpoints = Checkpoints(run.checkpoints, config.checkpoint.keep, job, state, record)
+        step = checkpoints.resume()
+        if step:
+            changes = record.changes_since(earlier).values() if earlier else ()
+            logger.info("%s", "\n  ".join([f"Resumed from step {step}", *changes]))
+        elif config.model.init_from:
+            job.team.each(lambda: load_pretrained(model, config.model.init_from))
+        else:
+            initialize_weights(model, config.training.seed)
+
+        reporter = None
+        if rank == 0 and step < config.training.steps:
+            tokenizer = load_tokenizer(config.data.tokenizer)
+            run.describe(record, partial(write_model_description, config=config, tokenizer=tokenizer))
+            reporter = Reporter(config, run, record, device, layout.ranks, step)
+            stack.push(lambda error_type, *_: reporter.close(failed=error_type is not None))
+            logger.info("Ready after %.1f s", time.perf_counter() - began)
+        lag = 1 if device.type == "cuda" else 0
+        parts = (model, optimizer, batches, validation, checkpoints, reporter, stop_signal, lag)
+        yield Trainer(config, job, run, *parts), step
+
+
+def _configure_torch(config: Config, device: torch.device) -> None:
+    if config.training.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if config.parallelism.async_tp and device.type != "cuda":
+        raise UserError("parallelism.async_tp needs GPUs")
+
+
+def _batches(
+    config: Config, corpus: Corpus, layout: Layout, rank: int, split: Literal["train", "validation"]
+) -> Batches:
+    return Batches(
+        corpus,
+        seq_len=config.training.seq_len,
+        global_batch=config.training.global_batch,
+        seed=config.training.seed,
+        dp_rank=layout.dp_rank(rank),
+        dp_size=layout.dp,
+        vocab_size=config.model.vocab_size,
+        split=split,
+    )
+
+
+def _log_summary(config: Config, job: Job, model: Llama) -> None:
+    training, layout = config.training, job.layout
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    origin = f" from {config.model.init_from}" if config.model.init_from else ""
+    logger.info("Model: %s parameters%s, %s", f"{parameters:,}", origin, config.model.architecture)
+    logger.info(
+        "Ranks: %s on %s, computing in %s", layout, job.device.type, compute_dtype(config, job.device)
+    )
+    logger.info(
+        "A step: %d sequences of %d tokens, in %d micro-batch(es) of %d a rank",
+        training.global_batch,
+        training.seq_len,
+        training.global_batch // layout.dp // layout.micro_batch,
+        layout.micro_batch,
+    )
+    if config.float8.enabled:
+        head = "in FP8" if config.float8.head else "in high precision"
+        logger.info("FP8 is on, with the output head %s.\n%s", head, fp8dist.describe(model))
+    else:
+        logger.info("FP8 is off")

@@ -9,11 +9,13 @@ from .health import record_health
 from .history_state import history_state_dict, load_history_state_dict
 from .inference import freeze
 from .linear import Float8Linear
+from .optimizer import AdamW
 from .recipe import RECIPES, Cast, History, Recipe
 from .tensor import Float8Tensor, to_float8
 
 __all__ = [
     "RECIPES",
+    "AdamW",
     "Cast",
     "ColwiseParallel",
     "Float8Linear",

@@ -64,7 +64,9 @@ def apply_update(weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
         part = slice(start, start + chunk)
         clipped = grad[part].float() * clip
         mean = exp_avg[part].float().lerp_(clipped, 1 - update.beta1)
-        square = exp_avg_sq[part].float().mul_(update.beta2).addcmul_(clipped, clipped, value=1 - update.beta2)
+        square = (
+            exp_avg_sq[part].float().mul_(update.beta2).addcmul_(clipped, clipped, value=1 - update.beta2)
+        )
         change = torch.div(mean, square.sqrt().mul_(correction).add_(update.eps), out=clipped).mul_(step_size)
         moved = (weight[part].float() * decay).sub_(change)
 

@@ -69,7 +69,9 @@ class AdamW(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        members = [(parameter, i) for i, group in enumerate(self.param_groups) for parameter in group["params"]]
+        members = [
+            (parameter, i) for i, group in enumerate(self.param_groups) for parameter in group["params"]
+        ]
         parameters = [parameter for parameter, _ in members]
         if not parameters:
             return loss
@@ -106,7 +108,9 @@ class AdamW(torch.optim.Optimizer):
             (1 - beta2**exact_steps).rsqrt(),
         ]
         rows = torch.stack(columns, dim=1).float()
-        for shard, factors, step_key in zip(shards, rows.unbind(), scramble(steps.int()).unbind(), strict=True):
+        for shard, factors, step_key in zip(
+            shards, rows.unbind(), scramble(steps.int()).unbind(), strict=True
+        ):
             if uses_kernels(shard.weight):
                 from .kernels.adamw import apply_update
             else:

@@ -30,7 +30,9 @@ def stack_from_ranks(local: Tensor, group: dist.ProcessGroup) -> Tensor:
     return stacked
 
 
-def total_norm(parameters: Sequence[Tensor], local_grads: Sequence[Tensor | None], device: torch.device) -> Tensor:
+def total_norm(
+    parameters: Sequence[Tensor], local_grads: Sequence[Tensor | None], device: torch.device
+) -> Tensor:
     """An fp32 scalar with the same bits on every rank, so that clipping cannot part replicas.
 
     There is one collective for each group that shards a parameter, whichever gradients are missing.

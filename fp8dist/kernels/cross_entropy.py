@@ -18,7 +18,9 @@ def log_sum_exp_kernel(logits, result, columns, BLOCK: tl.constexpr):
     total = tl.zeros([], tl.float32)
     for start in range(0, columns, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        values = tl.load(logits + row * columns + column, column < columns, other=-float("inf")).to(tl.float32)
+        values = tl.load(logits + row * columns + column, column < columns, other=-float("inf")).to(
+            tl.float32
+        )
         raised = tl.maximum(largest, tl.max(values))
         total = total * tl.exp(largest - raised) + tl.sum(tl.exp(values - raised))
         largest = raised
@@ -44,7 +46,9 @@ def _block(logits: Tensor) -> int:
 def log_sum_exp(logits: Tensor) -> Tensor:
     rows, columns = logits.shape
     result = logits.new_empty(rows, dtype=torch.float32)
-    launch(log_sum_exp_kernel, rows, logits, result, columns, writes=(result,), BLOCK=_block(logits), num_warps=8)
+    launch(
+        log_sum_exp_kernel, rows, logits, result, columns, writes=(result,), BLOCK=_block(logits), num_warps=8
+    )
     return result
 
 

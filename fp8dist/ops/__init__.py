@@ -1,5 +1,6 @@
 """Layers that keep FP8 casts, and the logits, out of memory."""
 
+from .cross_entropy import CrossEntropyHead
 from .producers import RMSNorm, SwiGLU
 
-__all__ = ["RMSNorm", "SwiGLU"]
+__all__ = ["CrossEntropyHead", "RMSNorm", "SwiGLU"]

@@ -150,7 +150,9 @@ def summed_loss(
     weight_grad = weight.new_zeros(
         weight.shape if needs_weight_grad else 0, dtype=weight.dtype if few_chunks else losses.dtype
     )
-    products = _Float8Products(weight, recipe, needs_hidden_grad) if recipe and len(weight) else _Products(weight)
+    products = (
+        _Float8Products(weight, recipe, needs_hidden_grad) if recipe and len(weight) else _Products(weight)
+    )
     for start in range(0, tokens, chunk_tokens):
         rows = slice(start, start + chunk_tokens)
         logits = products.logits(hidden[rows])

@@ -58,7 +58,9 @@ class CrossEntropyHead(nn.Module):
         if hidden.shape[-1:] != (dim,):
             raise ValueError(f"expected hidden states of width {dim}, got shape {tuple(hidden.shape)}")
         if targets is not None and targets.shape != hidden.shape[:-1]:
-            raise ValueError(f"expected targets of shape {tuple(hidden.shape[:-1])}, got {tuple(targets.shape)}")
+            raise ValueError(
+                f"expected targets of shape {tuple(hidden.shape[:-1])}, got {tuple(targets.shape)}"
+            )
         if targets is not None and targets.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"targets must be int64 or int32 token ids, got {targets.dtype}")
 
@@ -67,7 +69,11 @@ class CrossEntropyHead(nn.Module):
             whole_hidden, weight, first_token = _whole(hidden), _whole(self.weight), 0
         else:
             assert isinstance(self.weight, DTensor)
-            spread = hidden if isinstance(hidden, DTensor) else from_local(hidden, mesh, [Replicate()], hidden.shape)
+            spread = (
+                hidden
+                if isinstance(hidden, DTensor)
+                else from_local(hidden, mesh, [Replicate()], hidden.shape)
+            )
             # Each rank's gradient covers only its part of the vocabulary; backward sums them.
             whole_hidden = to_local(spread.redistribute(mesh, [Replicate()]), [Partial()])
             weight = to_local(self.weight)
@@ -179,7 +185,15 @@ class _MeanLoss(torch.autograd.Function):
         ctx.needed = (grad_enabled and hidden.requires_grad, grad_enabled and weight.requires_grad)
         compute = _summed_loss_operator if torch.compiler.is_compiling() else _summed_loss
         total, hidden_grad, weight_grad = compute(
-            hidden, weight, targets, *ctx.needed, first_token, vocab_size, chunk_tokens, _register(recipe), group_name
+            hidden,
+            weight,
+            targets,
+            *ctx.needed,
+            first_token,
+            vocab_size,
+            chunk_tokens,
+            _register(recipe),
+            group_name,
         )
         count = (targets != IGNORE_INDEX).sum()
         ctx.save_for_backward(hidden_grad, weight_grad, count)

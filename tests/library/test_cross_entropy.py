@@ -1,0 +1,246 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fp8dist
+from fp8dist.ops import CrossEntropyHead, chunked_loss
+from tests.ranks import run_on_ranks
+
+from .triton_tools import compiled_for_sm90, interpret, needs_triton, reference
+
+RECIPES = [*fp8dist.RECIPES, fp8dist.Recipe(high_precision_weight_grad=True)]
+
+
+def problem(tokens=(2, 19), dim=24, vocab=37, chunk=16, dtype=torch.float32, recipe=None, device="cpu"):
+    torch.manual_seed(0)
+    head = CrossEntropyHead(dim, vocab, chunk, recipe).to(device, dtype)
+    targets = torch.randint(vocab, tokens)
+    targets.view(-1)[1::5] = -100
+    return head, torch.randn(*tokens, dim).to(device, dtype).requires_grad_(), targets.to(device)
+
+
+def exact(head, hidden, targets):
+    hidden, weight = (tensor.detach().double().requires_grad_() for tensor in (hidden, head.weight))
+    loss = F.cross_entropy(F.linear(hidden, weight).flatten(0, -2), targets.flatten())
+    return loss, *torch.autograd.grad(3 * loss, (hidden, weight))
+
+
+def results(head, hidden, targets):
+    loss = head(hidden, targets)
+    return loss, *torch.autograd.grad(3 * loss, (hidden, head.weight))
+
+
+def assert_near(actual, expected, tolerance):
+    for ours, theirs in zip(actual, expected, strict=True):
+        ours = ours.full_tensor() if isinstance(ours, DTensor) else ours
+        assert ours.shape == theirs.shape
+        assert (ours.double() - theirs).norm() <= tolerance * theirs.norm()
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    tokens=st.integers(1, 70),
+    dim=st.integers(8, 40),
+    vocab=st.integers(5, 300),
+    chunk=st.integers(1, 80),
+    dtype=st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_matches_float64(tokens, dim, vocab, chunk, dtype):
+    case = problem((tokens,), dim, vocab, chunk, dtype)
+    actual = results(*case)
+    assert [tensor.dtype for tensor in actual] == [torch.promote_types(dtype, torch.float32), dtype, dtype]
+    assert_near(actual, exact(*case), 0.01 if dtype.itemsize == 2 else 1e-5)
+
+
+def test_many_chunks_do_not_lose_the_weight_gradient_to_bf16():
+    head, hidden, targets = problem((2000,), chunk=2, dtype=torch.bfloat16)
+    case = head, hidden.detach().abs().requires_grad_(), targets.zero_()
+    assert_near(results(*case), exact(*case), 0.005)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fp8(recipe):
+    case = problem((150,), 136, 257, chunk=140, recipe=recipe)
+    actual, expected = results(*case), exact(*case)
+    assert_near(actual[:1], expected[:1], 0.005)
+    assert_near(actual, expected, 0.09)
+    assert (actual[1] - expected[1]).norm() > 0.01 * expected[1].norm()
+
+
+def test_logits_autocast_no_grad_and_frozen_weight():
+    head, hidden, targets = case = problem()
+    expected = exact(*case)
+    assert torch.equal(head(hidden), F.linear(hidden, head.weight))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(results(*case), expected, 0.01)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_near([head(hidden, targets)], expected[:1], 1e-6)
+    loss = head.requires_grad_(False)(hidden, targets)
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+    assert_near([hidden.grad], expected[1:2], 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_no_counted_target_gives_nan_and_zero_gradients_as_torch_does(tokens):
+    head, hidden, targets = problem((tokens,))
+    loss, *grads = results(head, hidden, targets.fill_(-100))
+    assert loss.isnan()
+    assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("target", [37, -1])
+def test_a_target_out_of_range_is_an_error(target):
+    head, hidden, targets = problem()
+    targets[1, 3] = target
+    with pytest.raises(RuntimeError, match="expected 0 to 36"):
+        head(hidden, targets)
+
+
+def test_mismatched_arguments_are_refused():
+    head, hidden, targets = problem()
+    with pytest.raises(ValueError, match=r"shape \(2, 19\), got \(19, 2\)"):
+        head(hidden, targets.t())
+    with pytest.raises(TypeError, match="token ids"):
+        head(hidden, targets.float())
+
+
+def test_never_holds_more_than_a_chunk_of_logits():
+    sizes = []
+
+    class RecordSizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    case = problem((200,), dim=8, vocab=500, chunk=16)
+    with RecordSizes():
+        results(*case)
+    assert max(sizes) == 16 * 500
+
+
+@pytest.mark.parametrize(
+    ("backend", "recipe"),
+    [("aot_eager", None), ("aot_eager", "rowwise"), pytest.param("inductor", None, marks=pytest.mark.slow)],
+)
+def test_compiles_once_for_any_number_of_tokens(backend, recipe):
+    torch.compiler.reset()
+    head, *_ = problem(recipe=recipe)
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((40, "default"), (70, "fail_on_recompile")):
+        _, hidden, targets = problem((tokens,))
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(results(compiled, hidden, targets), results(head, hidden, targets))
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(hidden, targets), head(hidden, targets))
+    with pytest.raises(RuntimeError, match="out of range"):
+        compiled(hidden, targets + 1000)
+
+
+def _vocabulary_parallel():
+    mesh = init_device_mesh("cpu", (3,))
+    for vocab, recipe in ((37, None), (2, None), (37, "rowwise"), (2, "tensorwise")):  # 2: an empty shard
+        for layout in (None, Replicate(), Shard(1)):
+            head, hidden, targets = case = problem(vocab=vocab, recipe=recipe)
+            expected, logits = exact(*case), head(hidden)
+            head.weight = nn.Parameter(distribute_tensor(head.weight.detach(), mesh, [Shard(0)]))
+            if layout is not None:
+                hidden = distribute_tensor(hidden.detach(), mesh, [layout]).requires_grad_()
+            actual = results(head, hidden, targets)
+            assert_near(actual, expected, 0.09 if recipe else 1e-5)
+            assert layout is None or actual[1].placements == (layout,)
+            assert_near([head(hidden)], [logits], 1e-6)
+
+    head, hidden, targets = case = problem((2, 18))
+    expected = exact(*case)
+    head.weight = nn.Parameter(distribute_tensor(head.weight.detach(), mesh, [Shard(0)]))
+    hidden = distribute_tensor(hidden.detach(), mesh, [Shard(1)]).requires_grad_()
+    compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
+    assert_near(results(compiled, hidden, targets), expected, 1e-5)
+    with pytest.raises(RuntimeError, match="out of range"):
+        head(hidden, targets + 37)
+
+
+def test_vocabulary_parallel():
+    run_on_ranks(3, _vocabulary_parallel)
+
+
+class TiedModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(37, 8), CrossEntropyHead(8, 37, chunk_tokens=4)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens[:, :-1]), tokens[:, 1:])
+
+
+def _tied_under_fsdp():
+    model, tokens = TiedModel(), torch.randint(37, (2, 11))
+    weight = model.head.weight.detach().double().requires_grad_()
+    F.cross_entropy((weight[tokens[:, :-1]] @ weight.t()).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    model(tokens[torch.distributed.get_rank()][None]).backward()
+    assert_near([model.head.weight.grad], [weight.grad], 1e-5)
+
+
+def test_tied_under_fsdp():
+    run_on_ranks(2, _tied_under_fsdp)
+
+
+def compare_kernels_with_definition(dtype, device="cpu"):
+    def run(logits, targets):
+        log_totals = chunked_loss.log_sum_exp(logits)
+        gradient = chunked_loss.into_gradient(logits.clone(), log_totals, targets, targets != -100)
+        return log_totals.cpu(), gradient.cpu()
+
+    torch.manual_seed(0)
+    for columns in (0, 1, 257, 9000):
+        logits = (torch.randn(6, columns) * 20).to(dtype)
+        logits[0, 1:4500], logits[1, -1:] = -math.inf, math.nan
+        targets = torch.tensor([0, 0, columns - 1, -100, columns + 3, -7])
+        actual = run(logits.to(device), targets.to(device))
+        with reference():
+            torch.testing.assert_close(actual, run(logits, targets), equal_nan=True)
+    case = problem((24,), dtype=dtype, device=device)
+    assert_near(results(*case), exact(*case), 0.01)
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_kernels_match_the_definition(dtype):
+    interpret(compare_kernels_with_definition, dtype)
+
+
+@needs_triton
+def test_kernels_compile():
+    with compiled_for_sm90() as binaries:
+        results(*problem(vocab=5000, dtype=torch.bfloat16, device="meta"))
+    assert len(binaries) == 2
+
+
+@needs_triton
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fp8_products_pass_the_cuda_checks(recipe):
+    head, hidden, _ = case = problem((150,), 136, 257, 140, torch.bfloat16, recipe, "meta")
+    assert [tensor.shape for tensor in results(*case)] == [(), hidden.shape, head.weight.shape]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def test_on_a_gpu(recipe):
+    compare_kernels_with_definition(torch.bfloat16, "cuda")
+    case = problem((1000,), 256, 5001, 384, torch.bfloat16, recipe, "cuda")
+    assert_near(results(*case), exact(*case), 0.09 if recipe else 0.01)

@@ -78,8 +78,9 @@ class AdamW(torch.optim.Optimizer):
         grads = [_local_grad(parameter) for parameter in parameters]
         # Under CPU offload, a DTensor's device is not the one that its collectives need.
         mesh = next((p.device_mesh for p in parameters if isinstance(p, DTensor)), None)
-        offloaded = mesh is not None and parameters[0].is_cpu
-        device = torch.device(mesh.device_type) if mesh and offloaded else parameters[0].device
+        device = parameters[0].device
+        if mesh is not None and device.type == "cpu":
+            device = torch.device(mesh.device_type)
         self.grad_norm = norm = total_norm(parameters, grads, device)
         limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
         clip = torch.where(norm.isfinite(), (limit / (norm + 1e-6)).clamp(max=1), math.nan)
@@ -128,11 +129,13 @@ class AdamW(torch.optim.Optimizer):
         """Creates the state, or moves it after its parameter."""
         if parameter.dtype not in (torch.bfloat16, torch.float32):
             raise TypeError(f"fp8dist.AdamW updates bfloat16 and float32 parameters, got {parameter.dtype}")
+        if isinstance(parameter, DTensor) and parameter.device_mesh.get_coordinate() is None:
+            raise ValueError("give fp8dist.AdamW only parameters whose mesh includes this rank")
         state = self.state[parameter]
         if state and state["exp_avg"].shape != parameter.shape:
             raise RuntimeError(
-                f"a parameter changed shape from {tuple(state['exp_avg'].shape)} to {tuple(parameter.shape)}; "
-                "build a new optimizer"
+                f"a parameter changed shape from {tuple(state['exp_avg'].shape)} "
+                f"to {tuple(parameter.shape)}: build a new optimizer"
             )
         if not state or state["step"].device != parameter.device:
             old = {} if not state or state["step"].is_meta else dict(state)
@@ -186,8 +189,6 @@ def _local_grad(parameter: Tensor) -> Tensor | None:
     if grad.is_sparse:
         raise TypeError("fp8dist.AdamW does not take sparse gradients")
     if isinstance(parameter, DTensor):
-        if parameter.device_mesh.get_coordinate() is None:
-            raise RuntimeError("give fp8dist.AdamW only parameters whose mesh includes this rank")
         assert isinstance(grad, DTensor)
         # A norm under SequenceParallel leaves a sum pending.
         grad = placed(grad, parameter.placements)
@@ -206,7 +207,7 @@ def _shard_key(parameter: Tensor, position: int) -> int:
 def _check_settings(group: dict[str, Any]) -> None:
     if not 0 <= group["lr"] < math.inf or not 0 <= group["weight_decay"] < math.inf:
         raise ValueError(
-            f"lr and weight_decay must be finite and at least 0, got {group['lr']} and {group['weight_decay']}"
+            f"lr and weight_decay must be in [0, inf), got {group['lr']} and {group['weight_decay']}"
         )
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")

@@ -11,7 +11,7 @@ _LARGEST_BLOCK = 4096
 
 
 @triton.jit
-def log_sum_exp_kernel(logits, result, columns, BLOCK: tl.constexpr):
+def log_sum_exp_kernel(logits, result, columns: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     # A finite start keeps -inf logits from giving exp(-inf + inf).
     largest = tl.full([], -3.0e38, tl.float32)

@@ -11,12 +11,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ..dtensors import from_local, to_local, waited
 from ..matmul import autocast_dtype, without_autocast
-from ..recipe import Recipe, recipe_name, resolve_recipe
+from ..recipe import E4M3, E5M2, Cast, Recipe, recipe_name, resolve_recipe
 from ..torch_internals import process_group_named
 from .chunked_loss import IGNORE_INDEX, summed_loss
-
-# An operator takes no objects, so a recipe travels as its repr.
-_RECIPES: dict[str, Recipe] = {}
 
 
 class CrossEntropyHead(nn.Module):
@@ -110,7 +107,7 @@ def _splits_vocabulary(weight: Tensor) -> bool:
         return False
     if weight.placements != (Shard(0),):
         raise ValueError(
-            f"the head's weight must be Shard(0) on a one-dimensional mesh, or replicated; got {weight.placements}"
+            f"the head's weight must be replicated, or Shard(0) on a 1-D mesh; got {weight.placements}"
         )
     return True
 
@@ -119,11 +116,26 @@ def _whole(tensor: Tensor) -> Tensor:
     return waited(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
 
-@torch.compiler.assume_constant_result
-def _register(recipe: Recipe | None) -> str:
-    if recipe is not None:
-        _RECIPES[repr(recipe)] = recipe
-    return repr(recipe)
+def _as_numbers(recipe: Recipe | None) -> list[int]:
+    """An operator takes no objects. The history is left out: the head scales by the current amax."""
+    if recipe is None:
+        return []
+    numbers = [int(recipe.high_precision_weight_grad), int(recipe.fast_accum)]
+    for cast in (recipe.input, recipe.weight, recipe.grad_output):
+        numbers += [int(cast.dtype == E5M2), cast.tile[0] or 0, cast.tile[1] or 0]
+    return numbers
+
+
+def _from_numbers(numbers: list[int]) -> Recipe | None:
+    if not numbers:
+        return None
+    input, weight, grad_output = (
+        Cast(E5M2 if numbers[i] else E4M3, (numbers[i + 1] or None, numbers[i + 2] or None))
+        for i in (2, 5, 8)
+    )
+    return Recipe(
+        input, weight, grad_output, high_precision_weight_grad=bool(numbers[0]), fast_accum=bool(numbers[1])
+    )
 
 
 def _summed_loss(
@@ -135,7 +147,7 @@ def _summed_loss(
     first_token: int,
     vocab_size: int,
     chunk_tokens: int,
-    recipe_key: str,
+    recipe: list[int],
     group_name: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with without_autocast(hidden.device):
@@ -148,7 +160,7 @@ def _summed_loss(
             chunk_tokens=chunk_tokens,
             needs_hidden_grad=needs_hidden_grad,
             needs_weight_grad=needs_weight_grad,
-            recipe=None if recipe_key == "None" else _RECIPES[recipe_key],
+            recipe=_from_numbers(recipe),
             group=process_group_named(group_name) if group_name else None,
         )
 
@@ -188,11 +200,12 @@ class _MeanLoss(torch.autograd.Function):
             hidden,
             weight,
             targets,
-            *ctx.needed,
+            ctx.needed[0],
+            ctx.needed[1],
             first_token,
             vocab_size,
             chunk_tokens,
-            _register(recipe),
+            _as_numbers(recipe),
             group_name,
         )
         count = (targets != IGNORE_INDEX).sum()

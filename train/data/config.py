@@ -9,16 +9,20 @@ class _Location(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     path: str | None = Field(
-        None,
+        default=None,
         min_length=1,
         description="Text, JSON Lines or Parquet, compressed or not, as a file, folder or glob; "
         "or a folder of prepared shards.",
     )
-    dataset: str | None = Field(None, min_length=1, description="A Hugging Face dataset, in place of path.")
-    dataset_config: str | None = Field(None, description="The dataset's configuration (subset).")
-    dataset_revision: str | None = Field(None, description="The dataset's branch, tag or commit.")
-    dataset_split: str = Field("train", description="The dataset's split to train on.")
-    text_column: str = Field("text", description="The column that holds the text, where there are columns.")
+    dataset: str | None = Field(
+        default=None, min_length=1, description="A Hugging Face dataset, in place of path."
+    )
+    dataset_config: str | None = Field(default=None, description="The dataset's configuration (subset).")
+    dataset_revision: str | None = Field(default=None, description="The dataset's branch, tag or commit.")
+    dataset_split: str = Field(default="train", description="The dataset's split to train on.")
+    text_column: str = Field(
+        default="text", description="The column that holds the text, where there are columns."
+    )
 
     @model_validator(mode="after")
     def _names_one_place(self) -> Self:
@@ -35,7 +39,10 @@ class SourceConfig(_Location):
     """One part of a mixture."""
 
     weight: float = Field(
-        1.0, gt=0, allow_inf_nan=False, description="This source's share of samples, relative to the others."
+        default=1.0,
+        gt=0,
+        allow_inf_nan=False,
+        description="This source's share of samples, relative to the others.",
     )
 
     @model_validator(mode="after")
@@ -52,16 +59,22 @@ class DataConfig(_Location):
         default_factory=list, description="Several sources mixed by weight, in place of path or dataset."
     )
     validation_path: str | None = Field(
-        None, min_length=1, description="Held-out text for the validation loss, in any form that path takes."
+        default=None,
+        min_length=1,
+        description="Held-out text for the validation loss, in any form that path takes.",
     )
     validation_split: str | None = Field(
-        None, min_length=1, description="The dataset's held-out split, in place of validation_path."
+        default=None, min_length=1, description="The dataset's held-out split, in place of validation_path."
     )
     tokenizer: str = Field(
-        "bytes", min_length=1, description='"bytes", or the name or folder of a Hugging Face tokenizer.'
+        default="bytes",
+        min_length=1,
+        description='"bytes", or the name or folder of a Hugging Face tokenizer.',
     )
     cache_dir: str | None = Field(
-        None, min_length=1, description="Where token shards are kept. Default: ~/.cache/fp8dist/tokens."
+        default=None,
+        min_length=1,
+        description="Where token shards are kept. Default: ~/.cache/fp8dist/tokens.",
     )
 
     @model_validator(mode="after")

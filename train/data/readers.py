@@ -59,7 +59,8 @@ def read_file(path: Path, column: str, on_bytes_read: Callable[[int], object]) -
         raise DataError(f"{origin}: {suffix} files are not read. Convert to text, JSON Lines or Parquet.")
     try:
         with ExitStack() as stack:
-            stream = on_disk = stack.enter_context(path.open("rb"))
+            on_disk = stack.enter_context(path.open("rb"))
+            stream: IO[bytes] = on_disk
             if decompress := _DECOMPRESSORS.get(path.suffix.lower()):
                 stream = stack.enter_context(decompress(on_disk))
             if suffix in _PARQUET:

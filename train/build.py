@@ -1,6 +1,8 @@
 """From a config to a sharded model and its optimizer, for a real run and a dry one alike."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,17 +36,27 @@ def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     return getattr(torch, config.training.compute_dtype)
 
 
-def meta_model(config: Config) -> Llama:
-    """Converted to FP8, and with no storage yet."""
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    earlier = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(earlier)
+
+
+def build_model(config: Config, device: str = "meta") -> Llama:
+    """Converted to FP8, and not yet sharded or initialised."""
     float8 = config.float8
-    with torch.device("meta"):
+    with torch.device(device), _default_dtype(WEIGHT_DTYPES[config.optimizer.name]):
         model = Llama(
             config.model.architecture,
             activation_checkpointing=config.training.activation_checkpointing,
             save_swiglu_in_fp8=float8.enabled and float8.save_swiglu,
             head_recipe=float8.recipe if float8.enabled and float8.head else None,
             loss_chunk_tokens=config.training.loss_chunk_tokens,
-        ).to(WEIGHT_DTYPES[config.optimizer.name])
+        )
     if float8.enabled:
         try:
             fp8dist.convert(model, float8.recipe, skip=float8.skip, min_features=float8.min_features)
@@ -56,7 +68,7 @@ def meta_model(config: Config) -> Llama:
 def distribute(
     model: Llama, config: Config, mesh: DeviceMesh, device: torch.device, ranks_per_node: int | None = None
 ) -> None:
-    """Shards a meta model and gives it storage, uninitialised."""
+    """Shards the model. One on the meta device then gets storage, uninitialised."""
     parallelism, dtype = config.parallelism, compute_dtype(config, device)
     if mesh["tp"].size() > 1:
         apply_tensor_parallel(model, mesh["tp"], parallelism.sequence_parallel)
@@ -70,8 +82,9 @@ def distribute(
         apply_fsdp(model, dp_mesh, dtype, reduce_dtype, parallelism.reshard_after_forward)
         if config.float8.enabled and config.float8.reduce_scatter and mesh["dp_shard"].size() > 1:
             fp8dist.enable_fp8_reduce_scatter(model, ranks_per_node=ranks_per_node)
-    model.to_empty(device=device)
-    model.tie_embeddings()
+    if model.norm.weight.is_meta:
+        model.to_empty(device=device)
+        model.tie_embeddings()
     model.use_fastest_attention(device)
 
 

@@ -227,6 +227,9 @@ def shipped_configs() -> dict[str, Path]:
 def settings() -> Iterator[tuple[str, dict[str, Any]]]:
     """Each dotted key with its JSON schema."""
     schema = Config.model_json_schema()
+    # Pydantic reads the docstrings of a dataclass's own fields only.
+    inherited = pydantic.create_model("Inherited", __config__=_RULES, shape=Architecture).model_json_schema()
+    schema["$defs"]["ModelConfig"]["properties"] |= inherited["$defs"]["Architecture"]["properties"]
 
     def walk(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, entry in section["properties"].items():

@@ -1,16 +1,18 @@
 """A dry run: rank 0's real step, on fake tensors and a fake process group."""
 
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
-from .build import distribute, meta_model, optimizer_for
+from .build import build_model, distribute, optimizer_for
 from .config import Config
 from .layout import Layout, choose_layout
 from .meter import Meter
+from .model import Llama
+from .optimizer import Optimizer
 from .shards import local_values
 from .step import train_step
 from .torch_private import FakeTensorMode, init_fake_process_group
@@ -30,12 +32,19 @@ class StepCost:
     bytes_sent: Counter[str]
 
 
-def measure_step(config: Config, layout: Layout, mesh: DeviceMesh, ranks_per_node: int) -> StepCost:
-    """Runs a step on the CPU, with whatever process group and tensor mode the caller has set up."""
+def measure_step(
+    config: Config, layout: Layout, ranks_per_node: int, mode: AbstractContextManager
+) -> StepCost:
+    """Runs a step on the CPU, in the process group that exists. Its tensors are made under `mode`."""
     device = torch.device("cpu")
-    model = meta_model(config)
-    distribute(model, config, mesh, device, ranks_per_node)
-    optimizer = optimizer_for(model, config)
+    with mode:
+        model = build_model(config, "cpu")  # to_empty cannot handle fake tensors.
+    distribute(model, config, layout.build_mesh(device), device, ranks_per_node)  # A mesh needs real ones.
+    with mode:
+        return _measure(model, optimizer_for(model, config), config, layout)
+
+
+def _measure(model: Llama, optimizer: Optimizer, config: Config, layout: Layout) -> StepCost:
     state = [values for entry in optimizer.state.values() for values in entry.values()]
     weight_bytes, optimizer_bytes = (
         sum(local_values(tensor).nbytes for tensor in tensors) for tensors in (model.parameters(), state)
@@ -66,9 +75,9 @@ def predict(config: Config, ranks: int, ranks_per_node: int) -> StepCost:
     config = config.model_copy(update={"training": training})
     init_fake_process_group(ranks)
     try:
-        mesh = layout.build_mesh(torch.device("cpu"))
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            return measure_step(config, layout, mesh, min(ranks, ranks_per_node))
+        return measure_step(
+            config, layout, min(ranks, ranks_per_node), FakeTensorMode(allow_non_fake_inputs=True)
+        )
     finally:
         dist.destroy_process_group()
 
@@ -88,7 +97,7 @@ def report(config: Config, ranks: int, ranks_per_node: int) -> str:
         rows[f"{kind}: calls"] = [f"{cost.calls[kind]:,}" for cost in costs]
         rows[f"{kind}: sent"] = [_size(cost.bytes_sent[kind]) for cost in costs]
     rows["sent in all"] = [_size(cost.bytes_sent.total()) for cost in costs]
-    parameters = sum(parameter.numel() for parameter in meta_model(without).parameters())
+    parameters = sum(parameter.numel() for parameter in build_model(without).parameters())
     return "\n".join(
         [
             f"{parameters:,} parameters on {ranks} rank(s): {layout}, micro-batches of {layout.micro_batch}",

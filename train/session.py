@@ -13,7 +13,7 @@ import torch
 
 import fp8dist
 
-from .build import compute_dtype, distribute, meta_model, optimizer_for, resolve
+from .build import build_model, compute_dtype, distribute, optimizer_for, resolve
 from .checkpoint_files import list_checkpoints
 from .checkpoints import Checkpoints
 from .config import Config
@@ -61,7 +61,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         layout = choose_layout(config, launched_ranks())
         device = choose_device(config.training.device)
         _configure_torch(config, device)
-        model = meta_model(config)
+        model = build_model(config)
         run = RunDirectory(config.run.dir)
 
         # These may take hours, so they come before the process group and its time-outs.

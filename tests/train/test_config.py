@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fp8dist_train import config as configuration
 from fp8dist_train import session
-from fp8dist_train.build import meta_model, resolve
+from fp8dist_train.build import build_model, resolve
 from fp8dist_train.cli import main
 from fp8dist_train.config import load_config, shipped_configs
 from fp8dist_train.errors import UserError
@@ -24,7 +24,7 @@ from fp8dist_train.layout import choose_layout
 def test_shipped_configs_have_the_published_sizes(name, ranks, parameters):
     config = resolve(load_config(name))
     assert choose_layout(config, ranks).ranks == ranks
-    assert sum(parameter.numel() for parameter in meta_model(config).parameters()) == parameters
+    assert sum(parameter.numel() for parameter in build_model(config).parameters()) == parameters
 
 
 def test_a_config_saved_on_windows_is_the_same_config(tmp_path):

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +17,7 @@ from .runs import tiny_config
 def real_cost(config):
     plan._MICRO_BATCHES_RUN = 100
     layout = choose_layout(config, dist.get_world_size())
-    return plan.measure_step(config, layout, layout.build_mesh(torch.device("cpu")), layout.ranks)
+    return plan.measure_step(config, layout, layout.ranks, nullcontext())
 
 
 @pytest.mark.parametrize(("ranks", "tp"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.slow)])

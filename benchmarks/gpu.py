@@ -65,6 +65,9 @@ def run(
                 worker.kill()
                 worker = None
             save()
+        else:
+            if worker is not None:
+                worker.pool.shutdown()
     finally:
         if worker is not None:
             worker.kill()

@@ -4,7 +4,7 @@
 #   sbatch --nodes 64 launch/slurm.sh llama-70b --run.dir /shared/runs/70b --data.path /shared/corpus
 #
 # Ten minutes before the time limit the run saves and the job requeues. After a failure it requeues too,
-# unless the config was refused or MAX_FAILURES (default 3) attempts in a row have failed.
+# until MAX_FAILURES (default 3) attempts in a row have failed.
 #
 #SBATCH --job-name=fp8dist
 #SBATCH --ntasks-per-node=8
@@ -16,7 +16,6 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-readonly REFUSED=2
 failures_file=${SLURM_SUBMIT_DIR:-.}/.fp8dist-failures-$SLURM_JOB_ID
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -24,6 +23,8 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 out_of_time=false
+terminated=false
+trap 'terminated=true' TERM # Cancelled or preempted: the tasks got it too, and need this shell while they save.
 trap 'out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
 # One task for each GPU and no torchrun, which would kill a save that takes more than 30 seconds.
@@ -34,17 +35,19 @@ srun --kill-on-bad-exit=1 bash -c \
 job=$!
 wait "$job"
 status=$?
-if $out_of_time; then # The signal ended that wait, not the job.
+while kill -0 "$job" 2>/dev/null; do # A signal ends a wait, but not the job.
     wait "$job"
     status=$?
-fi
+done
 
-if ((status == 0)); then
+if $terminated; then
+    exit "$status"
+elif ((status == 0)); then
     rm -f -- "$failures_file"
     $out_of_time || exit 0
 else
     echo "$status" >>"$failures_file"
-    if ((status == REFUSED || $(wc -l <"$failures_file") >= ${MAX_FAILURES:-3})); then
+    if (($(wc -l <"$failures_file") >= ${MAX_FAILURES:-3})); then
         rm -f -- "$failures_file"
         exit "$status"
     fi

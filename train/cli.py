@@ -16,7 +16,7 @@ from .config import Config, load_config, settings, shipped_configs
 from .data import DataError, prepare
 from .errors import RunFailed, UserError
 
-FAILED, REFUSED = 1, 2
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif unknown:
             raise UserError(f"Unexpected arguments: {' '.join(unknown)}")
         options.command(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except (UserError, DataError, OSError) as error:
         if isinstance(error, OSError) and error.errno is None:
             raise

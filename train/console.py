@@ -3,8 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The console has the same line, and a full disk should not add a traceback to each."""
 
 
 @contextmanager
@@ -12,7 +17,7 @@ def logging_to(path: Path | None, rank: int) -> Iterator[None]:
     """Adds a file, or the console for None, for the length of the block."""
     handler: logging.Handler = logging.NullHandler()
     if rank == 0:
-        handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
+        handler = _LogFile(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T" if path else "%T"))
     logger = logging.getLogger(__package__)
     logger.setLevel(logging.INFO)
@@ -22,4 +27,5 @@ def logging_to(path: Path | None, rank: int) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):  # On a full disk, this would hide the error that matters.
+            handler.close()

@@ -52,16 +52,15 @@ def export(
         raise UserError(f"{run_dir} has no checkpoint of step {step}. It has steps {list(available)}.")
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise UserError(f"{out_dir} exists and is not an empty folder. Choose another.")
+    for path in (run.model_description, *run.model_description.rglob("*")):
+        if path.is_symlink():
+            raise UserError(f"{path} is a link. Export copies only the run's own files.")
     checkpoint = Checkpoint(available[step])
     out_dir = out_dir.resolve()
     out_dir.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}-") as scratch:
         folder = Path(scratch, "model")
-        folder.mkdir()
-        for path in run.model_description.iterdir():
-            if path.is_symlink() or run.model_description.is_symlink():
-                raise UserError(f"{path} is a link. Export copies only the run's own files.")
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
+        shutil.copytree(run.model_description, folder)
         dtype = dtype or checkpoint.tensors["model.embedding.weight"].dtype
         _write_weights(folder, _weights(checkpoint, getattr(torch, dtype)), file_bytes)
         description = json.loads((folder / "config.json").read_text()) | {"torch_dtype": dtype}
@@ -96,7 +95,7 @@ def _write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], file_byt
         pending[name] = values
         total_bytes += values.nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(written):
         file = (
             WEIGHTS_FILE if len(written) == 1 else f"model-{number + 1:05}-of-{len(written):05}.safetensors"

@@ -1,5 +1,6 @@
 """A device's peak speed and peak memory."""
 
+import re
 import resource
 import sys
 import time
@@ -15,7 +16,7 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
     on_gpu = device.type == "cuda"
     if on_gpu:
         for model, peak in _PEAK_TFLOPS.items():
-            if model in torch.cuda.get_device_name(device):
+            if re.search(rf"{model}\b", torch.cuda.get_device_name(device)):
                 return peak
     size = 8192 if on_gpu else 384
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)

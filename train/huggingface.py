@@ -29,7 +29,12 @@ _CONFIG_KEYS = {
     "tie_embeddings": "tie_word_embeddings",
     "norm_eps": "rms_norm_eps",
 }
-_DEFAULTS = {"num_key_value_heads": 0, "head_dim": 0, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+_DEFAULTS: dict[str, Any] = {
+    "num_key_value_heads": 0,
+    "head_dim": 0,
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-6,
+}
 _LLAMA3_KEYS = {
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
@@ -151,7 +156,7 @@ def weight_files(source: str) -> list[Path]:
 def load_pretrained(model: Llama, source: str) -> None:
     """Each rank reads only the rows and columns that it holds."""
     with ExitStack() as open_files:
-        stored = {}
+        stored: dict[str, Any] = {}
         for path in weight_files(source):
             try:
                 file = open_files.enter_context(safe_open(path, framework="pt"))

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -38,7 +38,7 @@ class Team:
     """All ranks over a gloo group of their own. One thread at a time may use it."""
 
     def __init__(self, timeout: timedelta) -> None:
-        self.group = dist.new_group(backend="gloo", timeout=timeout)
+        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
         self.rank = dist.get_rank()
 
     def each(self, work: Callable[[], T]) -> list[T]:

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -132,7 +132,7 @@ class Llama(nn.Module):
     def tie_embeddings(self) -> None:
         """To be called again after anything that replaces parameters one module at a time."""
         if self.shape.tie_embeddings:
-            self.head.weight = self.embedding.weight
+            self.head.weight = cast(nn.Parameter, self.embedding.weight)
 
     def use_fastest_attention(self, device: torch.device) -> None:
         """From Hopper on, tries cuDNN's attention before PyTorch's own kernels."""

@@ -87,7 +87,7 @@ def build_optimizer(
     max_grad_norm: float | None = 1.0,
 ) -> Optimizer:
     """Weight decay applies to matrices only, not to norms and biases."""
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1]},
         {
             "params": [parameter for parameter in model.parameters() if parameter.ndim == 1],

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -77,7 +77,10 @@ class Reporter:
         self.metrics.flush(to_disk=True)
         self.health.flush(to_disk=True)
 
-    def close(self, failed: bool) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
         self.metrics.close()
         self.health.close()
-        self.wandb.close(failed)
+        self.wandb.close(failed=error_type is not None)

@@ -18,7 +18,7 @@ from .checkpoint_files import list_checkpoints
 from .checkpoints import Checkpoints
 from .config import Config
 from .console import logging_to
-from .data import Batches, Corpus, load_tokenizer, prepare
+from .data import Batches, Corpus, prepare
 from .errors import UserError
 from .export import write_model_description
 from .huggingface import load_pretrained, weight_files
@@ -71,8 +71,8 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         batches = _batches(config, corpus, layout, rank, "train")
         validation = _batches(config, corpus, layout, rank, "validation") if corpus.has_validation else None
 
-        stop_signal = stack.enter_context(stop_requests())
         job = stack.enter_context(join_job(layout, device, timedelta(seconds=config.run.timeout_seconds)))
+        stop_signal = stack.enter_context(stop_requests())
         record = RunRecord(
             id=job.id, config=config.model_dump(mode="json"), data_fingerprint=corpus.fingerprint
         )
@@ -100,12 +100,15 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
             initialize_weights(model, config.training.seed)
 
         reporter = None
-        if rank == 0 and step < config.training.steps:
-            tokenizer = load_tokenizer(config.data.tokenizer)
-            run.describe(record, partial(write_model_description, config=config, tokenizer=tokenizer))
-            reporter = Reporter(config, run, record, device, layout.ranks, step)
-            stack.push(lambda error_type, *_: reporter.close(failed=error_type is not None))
+
+        def start_reporting() -> None:
+            nonlocal reporter
+            run.describe(record, partial(write_model_description, config=config, tokenizer=corpus.tokenizer))
+            reporter = stack.enter_context(Reporter(config, run, record, device, layout.ranks, step))
             logger.info("Ready after %.1f s", time.perf_counter() - began)
+
+        if step < config.training.steps:
+            job.team.first(start_reporting)
         lag = 1 if device.type == "cuda" else 0
         parts = (model, optimizer, batches, validation, checkpoints, reporter, stop_signal, lag)
         yield Trainer(config, job, run, *parts), step
@@ -138,7 +141,12 @@ def _log_summary(config: Config, job: Job, model: Llama) -> None:
     training, layout = config.training, job.layout
     parameters = sum(parameter.numel() for parameter in model.parameters())
     origin = f" from {config.model.init_from}" if config.model.init_from else ""
-    logger.info("Model: %s parameters%s, %s", f"{parameters:,}", origin, config.model.architecture)
+    shape = config.model
+    logger.info(
+        "%s",
+        f"Model: {parameters:,} parameters{origin}; {shape.n_layers} layers, width {shape.dim}, {shape.n_heads} "
+        f"heads, {shape.n_kv_heads} kv heads, feed-forward {shape.ffn_dim}, vocabulary {shape.vocab_size}",
+    )
     logger.info(
         "Ranks: %s on %s, computing in %s", layout, job.device.type, compute_dtype(config, job.device)
     )

@@ -1,3 +1,5 @@
+"""Turns the signals that ask a job to end into a flag that the loop reads between steps."""
+
 import signal
 import threading
 from collections.abc import Iterator
@@ -6,12 +8,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that SIGTERM and SIGUSR1 set, in place of ending the process."""
+    """SIGTERM, SIGUSR1 and Ctrl-C set the event. A second Ctrl-C interrupts as usual."""
     requested = threading.Event()
-    earlier = {
-        number: signal.signal(number, lambda *_: requested.set())
-        for number in (signal.SIGTERM, signal.SIGUSR1)
-    }
+
+    def request_stop(number: int, _: object) -> None:
+        requested.set()
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    earlier = {number: signal.signal(number, request_stop) for number in numbers}
     try:
         yield requested
     finally:

@@ -84,7 +84,9 @@ class Trainer:
         lr = self._learning_rate(step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        sampled = self.config.float8.enabled and _due(step, self.config.metrics.health_interval)
+        interval = self.config.metrics.health_interval if self.config.float8.enabled else 0
+        # The first step too: if a sample does not fit in memory, that shows at once.
+        sampled = _due(step, interval) or (interval > 0 and step == 1)
         with fp8dist.record_health(self.model) if sampled else nullcontext() as recorder:
             loss = train_step(self.model, self.optimizer, tokens, self.job.layout.micro_batch)
         health = recorder.summary() if recorder else {}

@@ -21,10 +21,14 @@ class WandbLog:
         if settings.mode != "online":
             os.environ["WANDB_ERROR_REPORTING"] = "false"  # Offline mode alone does not turn it off.
         os.environ.setdefault("WANDB_CACHE_DIR", str(self.folder / "wandb" / "cache"))
+        os.environ.setdefault("WANDB_INIT_TIMEOUT", "30")
         self._rows: queue.SimpleQueue[tuple[int, dict[str, Any]] | None] = queue.SimpleQueue()
         self._exit_code = 0
         self._thread = threading.Thread(target=self._serve, daemon=True)
         if settings.mode != "disabled":
+            import wandb  # Only now: it reads the variables above.
+
+            self._wandb = wandb
             self._thread.start()
 
     def log(self, step: int, values: dict[str, Any]) -> None:
@@ -52,12 +56,11 @@ class WandbLog:
                 return self._init("online")
             except Exception as error:
                 logger.warning("wandb cannot be reached, so it logs offline for `wandb sync`: %s", error)
+                self._wandb.teardown()  # The failed attempt still holds the run's id.
         return self._init("offline")
 
     def _init(self, mode: Any) -> Any:
-        import wandb
-
-        return wandb.init(
+        return self._wandb.init(
             mode=mode,
             id=self.record.id,
             resume="allow",
@@ -67,7 +70,7 @@ class WandbLog:
             dir=self.folder,
             config=self.record.config,
             allow_val_change=True,
-            settings=wandb.Settings(
-                console="off", silent=mode == "offline", init_timeout=30, finish_timeout=_FINISH_SECONDS / 2
+            settings=self._wandb.Settings(
+                console="off", silent=mode == "offline", finish_timeout=_FINISH_SECONDS / 2
             ),
         )

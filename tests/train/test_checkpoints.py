@@ -52,7 +52,7 @@ def resume_twice(folder, options):
     train(tiny_config(folder / "calm", **options))
     config = tiny_config(folder / "resumed", **options)
     train_until_signal(config, 1, signal.SIGTERM)
-    train_until_signal(config, 3, signal.SIGUSR1)
+    train_until_signal(config, 3, signal.SIGINT)
     train(config)
     assert (folder / "resumed" / "train.log").read_text().count("Resumed from") == 2
     assert losses(folder / "resumed") == losses(folder / "calm")

@@ -53,8 +53,8 @@ def slurm(tmp_path):
     return ENVIRONMENT | job | {"PATH": f"{tmp_path / 'bin'}:{ENVIRONMENT['PATH']}"}
 
 
-@pytest.mark.parametrize(("status", "attempts"), [(0, 1), (2, 1), (1, 3)])
-def test_slurm_requeues_a_failure_a_few_times_and_a_refusal_never(status, attempts, slurm, tmp_path):
+@pytest.mark.parametrize(("status", "attempts"), [(0, 1), (1, 3)])
+def test_slurm_requeues_a_failure_a_few_times_and_a_finished_run_never(status, attempts, slurm, tmp_path):
     write_script(
         tmp_path / "bin/python", f'printf "%s\\n" "$@" >"$SLURM_SUBMIT_DIR/arguments"; exit {status}'
     )

@@ -63,6 +63,16 @@ def test_recomputation_and_accumulation_keep_the_gradients(checkpointing, micro_
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (other, plain)))
 
 
+def test_the_attention_chosen_for_hopper_compiles_to_one_graph():
+    block, x = Block(SHAPE, "full"), torch.randn(2, 8, 32, requires_grad=True)
+    rotations = rope.rotation_table(SHAPE, 8, x.device)
+    expected = block(x, rotations)
+    block.attention.prefer_cudnn = True
+    actual = torch.compile(block, fullgraph=True, backend="aot_eager")(x, rotations)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in (actual, expected)))
+
+
 def test_a_step_is_clipping_and_then_pytorchs_adamw():
     ours, theirs = llama(), llama()
     optimizer = build_optimizer(ours, "adamw", lr=0.01, eps=1e-3, max_grad_norm=0.1)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import fp8dist
 from fp8dist_train import plan
 from fp8dist_train.build import resolve
 from fp8dist_train.cli import main
@@ -25,7 +26,13 @@ def test_the_prediction_matches_a_real_step(ranks, tp, tmp_path):
     sizes = {"model__dim": 128, "model__ffn_dim": 256, "training__seq_len": 128, "training__global_batch": 10}
     config = resolve(tiny_config(tmp_path, parallelism__tp=tp, training__micro_batch=1, **sizes))
     predicted, real = plan.predict(config, ranks, ranks), run_on_ranks(ranks, real_cost, config)[0]
-    assert (predicted.calls, predicted.bytes_sent) == (real.calls, real.bytes_sent)
+    # On real tensors the library hides its all-reduce of scales from dispatch modes, the meter included.
+    assert predicted.bytes_sent.total() == pytest.approx(real.bytes_sent.total(), rel=0.005)
+    for kind in ("all-gather", "reduce-scatter"):
+        assert (predicted.calls[kind], predicted.bytes_sent[kind]) == (
+            real.calls[kind],
+            real.bytes_sent[kind],
+        )
     assert (predicted.weight_bytes, predicted.optimizer_bytes) == (real.weight_bytes, real.optimizer_bytes)
     assert predicted.peak_bytes == pytest.approx(real.peak_bytes, rel=0.1)
 
@@ -58,3 +65,13 @@ def test_the_command_compares_with_and_without_fp8(capsys):
     (gathered,) = (line.split()[2:] for line in output.splitlines() if line.startswith("all-gather: sent"))
     assert gathered[1] == gathered[3]
     assert float(gathered[2]) < 0.8 * float(gathered[0])
+
+
+@pytest.mark.parametrize("recipe", fp8dist.RECIPES)
+def test_no_step_reads_a_value_on_the_host(recipe, tmp_path):
+    # A fake tensor raises when asked for its value.
+    options = {"float8__head": True, "float8__reduce_scatter": True, "optimizer__name": "adamw_bf16"}
+    config = resolve(
+        tiny_config(tmp_path, float8__recipe=recipe, parallelism__tp=2, model__n_layers=1, **options)
+    )
+    assert plan.predict(config, 8, 4).calls["all-to-all"]

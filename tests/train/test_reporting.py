@@ -54,7 +54,7 @@ def test_watching_a_run_does_not_change_it(watched, tmp_path):
 
 def test_health_covers_every_fp8_layer_at_its_interval(watched):
     samples = read_rows(watched / "health.jsonl")
-    assert [sample["step"] for sample in samples] == [2, 4, 6]
+    assert [sample["step"] for sample in samples] == [1, 2, 4, 6]
     for sample in samples:
         assert list(sample["layers"]) == LAYERS
         for tensors in sample["layers"].values():

@@ -38,22 +38,22 @@ def accumulate_gradients(
     # An optimizer may step from inside backward, and a hook may write to a weight.
     on_step = register_optimizer_step_post_hook(release)
     try:
-        versions = {layer: _hold(layer) for layer in layers}
+        for layer in layers:
+            _hold(layer)
         losses = []
         for batch in batches:
             loss = loss_fn(batch) / len(batches)
             loss.backward()
             losses.append(loss.detach())
             for layer in layers:
-                if layer.held_weight is not None and _identity(layer) != versions[layer]:
-                    layer.held_weight = None
+                layer.drop_held_weight_if_stale()
         return sum(losses[1:], losses[0])
     finally:
         on_step.remove()
         release()
 
 
-def _hold(layer: Float8Linear) -> tuple[int, int]:
+def _hold(layer: Float8Linear) -> None:
     weight = layer.weight
     if layer.gather is not None or is_marked(weight):
         layer.holds_shard = True
@@ -61,9 +61,4 @@ def _hold(layer: Float8Linear) -> tuple[int, int]:
         with torch.no_grad():
             local, dtype = local_shard(weight), compute_dtype(weight)
             cast = layer.caster().weight(rounded(local, dtype))
-            layer.held_weight = Float8Tensor.from_matrix(cast, local.shape, dtype)
-    return _identity(layer)
-
-
-def _identity(layer: Float8Linear) -> tuple[int, int]:
-    return id(layer.weight), layer.weight._version
+            layer.hold_weight(Float8Tensor.from_matrix(cast, local.shape, dtype))

@@ -18,6 +18,7 @@ from .dtensors import (
 from .matmul import autocast_dtype
 from .products import CastGradient, CastInput, LinearProducts
 from .tensor import Float8Tensor
+from .torch_internals import is_being_traced
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -54,6 +55,9 @@ def cast_gradient(output: Tensor, bias: Tensor | None, caster: Caster) -> Tensor
     if not isinstance(output, DTensor):
         if isinstance(bias, DTensor):
             raise TypeError("under a plan, cast_gradient on a layer with a bias needs use_local_output=False")
+        if is_being_traced(output) and not LinearProducts.produced(output):
+            # A graph of plain tensors cannot hand back an FP8 gradient. The layer will make the same cast.
+            return output
         return CastGradient.apply(waited(output), bias, caster)
     output = summed(output)
     if isinstance(bias, DTensor):

@@ -14,20 +14,15 @@ from .distributed.shard import is_marked, local_shard, mark, unmark
 from .history import AmaxHistory
 from .recipe import Recipe, recipe_name, resolve_recipe
 from .tensor import Float8Tensor
+from .torch_internals import version_of
 
 
 class Float8Linear(nn.Linear):
     """Takes the arguments of `nn.Linear` and a recipe. The input may be a `Float8Tensor`."""
 
-    recipe: Recipe
+    # Class defaults, since `nn.Linear.__init__` assigns the weight before `_adopt` runs.
     history: AmaxHistory | None = None
-
-    # Set from outside, each for a while, by the module named.
-    gather: Any = None  # distributed.fsdp
-    gathers_in_fp8 = True  # distributed.fsdp
-    held_weight: Float8Tensor | None = None  # accumulate
-    holds_shard = False  # accumulate
-    probe: Probe | None = None  # health, inference
+    gathers_in_fp8 = True
 
     def __init__(
         self,
@@ -54,9 +49,24 @@ class Float8Linear(nn.Linear):
         self.recipe = recipe
         self.history = None if recipe.history is None else AmaxHistory(recipe)
         self._note_mesh(self.weight)
+        # Set by distributed.fsdp at the first gather.
+        self.gather: Any = None
+        # Set inside `accumulate_gradients` and `record_health`.
+        self.held_weight: Float8Tensor | None = None
+        self.holds_shard = False
+        self.probe: Probe | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self.drop_held_weight_if_stale()
         return functional.linear(input, self.weight, self.bias, self.held_weight, self.caster())
+
+    def hold_weight(self, cast: Float8Tensor) -> None:
+        self.held_weight, self._held_version = cast, (id(self.weight), version_of(self.weight))
+
+    def drop_held_weight_if_stale(self) -> None:
+        if self.held_weight is not None and self._held_version != (id(self.weight), version_of(self.weight)):
+            self.held_weight = None
 
     def cast_input(self, input: Tensor) -> Tensor:
         """The input as this layer would cast it, for a forward pre-hook or to share between layers."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .recipe import Tile
+from .recipe import ROW_BLOCK, Tile
 
 # A fold multiplies by a scale times this, which keeps the result near the size of the true products.
 FOLD_GAIN = 128.0
@@ -41,6 +41,12 @@ class Gated(NamedTuple):
     """SwiGLU of the alternating gate and up columns of `data`, never written to memory."""
 
     data: Tensor
+    # If `data` is FP8, its scales for 1 x 128 tiles.
+    scale: Tensor | None = None
+
+    @property
+    def pairs(self) -> "Tensor | Quantized":
+        return self.data if self.scale is None else Quantized(self.data, self.scale, ROW_BLOCK)
 
 
 Source = Tensor | Quantized | Rounded | Normalized | Gated
@@ -58,6 +64,8 @@ class Target(NamedTuple):
     # One fp32 element, raised in place to the source's amax.
     observed: Tensor | None = None
     power_of_two: bool = True
+    # False if `scale` came from these very values, which spares the reference three passes.
+    may_saturate: bool = True
 
 
 def rounded(matrix: Tensor, dtype: torch.dtype) -> Source:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from .caster import Caster
 from .matmul import matmul, right_operand, without_autocast
-from .operands import Quantized, Source, Target, as_matrix, rounded
+from .operands import Gated, Quantized, Source, Target, as_matrix, rounded
 from .quantize import quantize_transposed
 from .tensor import Float8Tensor, matrix_of, plain
 from .torch_internals import with_shape
@@ -36,15 +36,18 @@ class LinearProducts(torch.autograd.Function):
 
         needs_input_grad, needs_weight_grad = ctx.needs_input_grad[:2]
         kept_input: tuple[Tensor | None, Tensor | None] = (None, None)
-        if needs_weight_grad:
-            in_fp8 = not caster.recipe.high_precision_weight_grad
-            kept_input = (x.data, x.scale) if in_fp8 else (plain(input), None)
+        origin = input.origin if isinstance(input, Float8Tensor) else None
+        if needs_weight_grad and caster.recipe.high_precision_weight_grad:
+            kept_input = plain(input), None
+        elif needs_weight_grad:
+            kept_input = (x.data, x.scale) if origin is None else (origin.data, origin.scale)
         # A high-precision weight is cast again in backward: keeping its bytes would cost memory,
         # and backward needs them transposed anyway.
         kept_weight = weight if isinstance(weight_source, Tensor) else w.data
         ctx.save_for_backward(*kept_input, *((kept_weight, w.scale) if needs_input_grad else (None, None)))
         ctx.caster, ctx.dtype, ctx.weight_dtype = caster, dtype, weight.dtype
         ctx.input_shape, ctx.input_tile, ctx.weight_tile = input.shape, x.tile, w.tile
+        ctx.recomputes_input = origin is not None
         return with_shape(output, (*input.shape[:-1], weight.shape[0]))
 
     @staticmethod
@@ -57,7 +60,7 @@ class LinearProducts(torch.autograd.Function):
             w_t, fold = right_operand(_transposed_weight(ctx, weight, w_scale))
             for_input = caster.gradient_target(fold)
         if x_scale is not None:
-            x_t, fold = right_operand(Quantized(x_data, x_scale, ctx.input_tile).t())
+            x_t, fold = right_operand(_transposed_input(ctx, x_data, x_scale))
             for_weight = caster.gradient_target(fold)
         g, g_t = caster.gradient(matrix_of(grad), for_input, for_weight)
 
@@ -71,6 +74,10 @@ class LinearProducts(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             grad_bias = column_sums(grad)
         return grad_input, grad_weight, grad_bias, None, None, None, None
+
+    @staticmethod
+    def produced(output: Tensor) -> bool:
+        return hasattr(output.grad_fn, "weight_tile")
 
 
 class CastInput(torch.autograd.Function):
@@ -113,9 +120,16 @@ def _fp8(source: Tensor | Quantized, dtype: torch.dtype, cast: Callable[[Source]
     return cast(source) if source.tile[1] == 1 else source
 
 
+def _transposed_input(ctx: Any, data: Tensor, scale: Tensor) -> Quantized:
+    if ctx.recomputes_input:
+        cast = ctx.caster.recipe.input
+        return quantize_transposed(Gated(data, scale), Target(cast.dtype, cast.tile))
+    return Quantized(data, scale, ctx.input_tile).t()
+
+
 def _transposed_weight(ctx: Any, weight: Tensor, scale: Tensor) -> Quantized:
     kept = Quantized(weight, scale, ctx.weight_tile).t()
     if weight.itemsize == 1:
         return kept
     source: Source = rounded(weight, ctx.dtype)
-    return quantize_transposed(source, Target(ctx.caster.recipe.weight.dtype, kept.tile, kept.scale))
+    return quantize_transposed(source, Target(ctx.caster.recipe.weight.dtype, kept.tile, kept.scale, may_saturate=False))

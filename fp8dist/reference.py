@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operands import FOLD_GAIN, Gated, Normalized, Quantized, Rounded, Source, Target, grid_shape
+from .operands import FOLD_GAIN, Gated, Quantized, Rounded, Source, Target, grid_shape
 from .recipe import E4M3, E5M2, Tile
 
 FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
@@ -31,13 +31,13 @@ def values(source: Source) -> Tensor:
         return scaled.clamp_(-FP32_MAX, FP32_MAX)
     if isinstance(source, Rounded):
         return source.data.to(source.dtype).float()
+    if isinstance(source, Gated):
+        pairs = values(source.pairs)
+        # Unit strides: silu of a strided view is several times slower on a CPU.
+        return F.silu(pairs[:, 0::2].contiguous()) * pairs[:, 1::2]
     data = source.data.float()
-    if isinstance(source, Normalized):
-        normalized = data * torch.rsqrt(data.square().mean(1, keepdim=True) + source.eps)
-        return normalized if source.weight is None else normalized * source.weight.float()
-    assert isinstance(source, Gated)
-    # Unit strides: silu of a strided view is several times slower on a CPU.
-    return F.silu(data[:, 0::2].contiguous()) * data[:, 1::2]
+    normalized = data * torch.rsqrt(data.square().mean(1, keepdim=True) + source.eps)
+    return normalized if source.weight is None else normalized * source.weight.float()
 
 
 def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:
@@ -51,7 +51,7 @@ def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:
             amax = amax.amax(dim, keepdim=True)
         elif side > 1:
             amax = _split_into_tiles(amax, dim, side).amax(dim + 1)
-    return amax.nan_to_num_(nan=math.inf, posinf=math.inf)
+    return amax.nan_to_num(nan=math.inf, posinf=math.inf)
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype, power_of_two: bool = True) -> Tensor:
@@ -72,7 +72,7 @@ def quantize(matrix: Tensor, target: Target) -> Quantized:
     if scale is None:
         scale = scale_for(tile_amax(matrix, target.tile), target.dtype, target.power_of_two)
     scaled = _times_tiles(matrix, scale.reciprocal(), target.tile)
-    if target.scale is not None:
+    if target.scale is not None and target.may_saturate:
         limit = FP8_MAX[target.dtype]
         # Saturating would hide an inf, so it becomes NaN: inf - inf. Subtracting +0 keeps a zero's sign.
         scaled = scaled.clamp_(-limit, limit).sub_(_zero_or_nan(matrix))
@@ -84,7 +84,7 @@ def refine_scale(scale: Tensor, tile: Tile, shape: tuple[int, ...], finer: Tile)
     grid = grid_shape(shape, finer)
     for dim, (side, finer_side) in enumerate(zip(tile, finer, strict=True)):
         if side is not None and finer_side is not None and side != finer_side:
-            scale = scale.repeat_interleave(side // finer_side, dim).narrow(dim, 0, grid[dim])
+            scale = scale.index_select(dim, torch.arange(grid[dim], device=scale.device) // (side // finer_side))
     return scale.expand(grid)
 
 

@@ -5,15 +5,15 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .dtensors import map_local
 from .matmul import matmul_any_tiles
-from .operands import Quantized, Target, as_matrix
+from .operands import Gated, Quantized, Target, as_matrix
 from .quantize import dequantize, quantize
 from .recipe import WHOLE, Cast, Recipe, Tile, resolve_recipe
 from .reference import refine_scale
-from .torch_internals import tree_leaves, tree_map_only, with_shape
+from .torch_internals import plain_tangent, tree_leaves, tree_map_only, with_shape
 
 aten = torch.ops.aten
 
@@ -28,6 +28,8 @@ class Float8Tensor(Tensor):
     fp8: Tensor
     scale: Tensor
     tile: Tile
+    # What its producer keeps for backward anyway, if the values can be worked out from that.
+    origin: Gated | None = None
 
     def __new__(cls, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> "Float8Tensor":
         # A view must be an inference tensor exactly if its base is one.
@@ -63,6 +65,19 @@ class Float8Tensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "Float8Tensor":
         return Float8Tensor(inner["fp8"], inner["scale"], *context)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Plain pickle cannot read FP8 storage back.
+        fields = (self.fp8.view(torch.uint8), self.fp8.dtype, self.scale, self.tile, self.dtype)
+        return _unpickle, (*fields, self.requires_grad, isinstance(self, nn.Parameter))
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """A compiled graph that returns a Float8Tensor gets a plain gradient back."""
+        return plain_tangent(self.new_empty(self.shape))
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        # Always a new object: only then does AOTAutograd put the plain gradient above into a DTensor.
+        return super().contiguous(memory_format=memory_format).view(self.shape)
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Any:
         """An FP8 gradient that reaches a graph compiled for a plain one."""
@@ -133,6 +148,19 @@ def _dequantize(tensor: Float8Tensor) -> Tensor:
     return _Dequantize.apply(tensor)
 
 
+def _unpickle(
+    data: Tensor,
+    fp8_dtype: torch.dtype,
+    scale: Tensor,
+    tile: Tile,
+    dtype: torch.dtype,
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Tensor:
+    tensor = Float8Tensor(data.view(fp8_dtype), scale, tile, dtype)
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
 def _inference_mode_like(tensor: Tensor) -> Any:
     if torch.is_inference_mode_enabled() == tensor.is_inference():
         return contextlib.nullcontext()
@@ -171,11 +199,13 @@ def _view(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
     if func in (aten.t.default, aten.transpose.int, aten.permute.default) and tensor.dim() == 2:
         swaps = func is aten.t.default or (args[0][0] % 2 if len(args) == 1 else (args[0] - args[1]) % 2)
         return Float8Tensor(viewed, *(tensor.matrix().t()[1:] if swaps else (scale, tile)), tensor.dtype)
+    same_size = isinstance(viewed, Tensor) and viewed.numel() == tensor.numel()
+    if func in _ORDER_KEEPING_VIEWS and same_size and viewed.shape[-1:] == tensor.shape[-1:]:
+        same_matrix = Float8Tensor(viewed, scale, tile, tensor.dtype)
+        same_matrix.origin = tensor.origin
+        return same_matrix
     if tile == WHOLE:
         return tree_map_only(Tensor, lambda fp8: Float8Tensor(fp8, scale, tile, tensor.dtype), viewed)
-    keeps_matrix = isinstance(viewed, Tensor) and viewed.numel() == tensor.numel()
-    if func in _ORDER_KEEPING_VIEWS and keeps_matrix and viewed.shape[-1:] == tensor.shape[-1:]:
-        return Float8Tensor(viewed, scale, tile, tensor.dtype)
 
     # This view cuts across tiles, so each element takes its own scale along.
     scale = refine_scale(scale, tile, (math.prod(tensor.shape[:-1]), *tensor.shape[-1:]), (1, 1))

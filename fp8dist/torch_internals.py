@@ -1,7 +1,7 @@
 """The private PyTorch APIs that fp8dist relies on, apart from the tensor subclass protocol."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 __all__ = ["functional_collectives", "tree_leaves", "tree_map_only"]
+
+_SELECTIVE_CHECKPOINTING = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 
 
 def scaled_mm(*args: Any, **kwargs: Any) -> Tensor:
@@ -45,8 +48,19 @@ def has_no_data(tensor: Tensor) -> bool:
     return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
 
 
+def plain_tangent(tensor: Tensor) -> Tensor:
+    """AOTAutograd asks a subclass's stand-in gradient for its inner tensors, even if that one is plain."""
+    tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+    return tensor
+
+
 def outside_fake_mode() -> Any:
     return unset_fake_temporarily()
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts in-place writes, except those of fused optimizers and through `.data`."""
+    return tensor._version
 
 
 def in_backward() -> bool:
@@ -56,12 +70,10 @@ def in_backward() -> bool:
 @contextmanager
 def bookkeeping(like: Tensor) -> Iterator[None]:
     """For state that outlives a forward pass: no inference tensors, and unseen by selective checkpointing."""
-    with torch.inference_mode(False), torch.no_grad():
-        if has_no_data(like):
-            yield
-        else:
-            with _disable_current_modes():
-                yield
+    modes = _get_current_dispatch_mode_stack()
+    hides = any(isinstance(mode, _SELECTIVE_CHECKPOINTING) for mode in modes) and not has_no_data(like)
+    with torch.inference_mode(False), torch.no_grad(), _disable_current_modes() if hides else nullcontext():
+        yield
 
 
 def local_tensor(tensor: DTensor) -> Tensor:
@@ -115,6 +127,11 @@ class ShardedParameter(NamedTuple):
     @property
     def reshards_to_fewer_ranks(self) -> bool:
         return self.fsdp_group._use_post_forward_mesh
+
+    def forget_gather_buffers(self) -> None:
+        """The next gather makes new ones, as the first did."""
+        self.fsdp_param.all_gather_outputs = []
+        vars(self.fsdp_param).pop("_unsharded_param", None)
 
 
 def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:

@@ -59,6 +59,9 @@ class WeightShard(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "WeightShard":
         return WeightShard(inner["values_"])
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.values_.untyped_storage()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.values_.__reduce_ex__(protocol)
 

@@ -275,6 +275,8 @@ class _Launcher:
             source = reference.values(source)
         self.source = with_unit_column_stride(stored(source))
         producer, scale, source_tile, weight, eps = "none", None, ROW, None, 0.0
+        if isinstance(source, Gated):
+            producer, source = "swiglu", source.pairs
         if isinstance(source, Quantized):
             scale, source_tile = source.scale.contiguous(), source.tile
         elif isinstance(source, Rounded):
@@ -282,8 +284,6 @@ class _Launcher:
         elif isinstance(source, Normalized):
             producer, eps = "rmsnorm", source.eps
             weight = None if source.weight is None else source.weight.contiguous()
-        elif isinstance(source, Gated):
-            producer = "swiglu"
         self.arguments = (self.source, self.source.stride(0), scale, weight, eps, rows, columns)
         layouts = (t and (t.tile, t.scale is not None, t.power_of_two) for t in (straight, flipped))
         self.constants = _constants(producer, source_tile, next_power_of_two(columns), *layouts)

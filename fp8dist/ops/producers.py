@@ -11,7 +11,7 @@ from ..caster import Caster
 from ..dtensors import from_local, local_parameter, map_local, partial_where_sharded, summed, to_local, waited
 from ..functional import compute_dtype
 from ..linear import Float8Linear
-from ..operands import Gated, Normalized, Quantized, Source, Target, as_matrix
+from ..operands import Gated, Normalized, Source, Target, as_matrix
 from ..quantize import materialize, quantize
 from ..recipe import E4M3, ROW_BLOCK
 from ..tensor import Float8Tensor, plain
@@ -55,7 +55,8 @@ class SwiGLU(Producer):
     """`silu(gate) * up`. If `into` is a Float8Linear, returns that layer's FP8 input.
 
     The input's columns alternate, gate first, so that each tensor-parallel shard holds whole pairs.
-    `save_fp8` keeps the input for backward at one byte an element, and so rounds the gradient.
+    `save_fp8` keeps only the input for backward, at one byte an element; the next layer recomputes its own
+    input from that. It rounds the gradients, and leaves the output as it is.
     """
 
     def __init__(self, save_fp8: bool = False) -> None:
@@ -92,7 +93,7 @@ def _swiglu(x: Tensor, caster: Caster | None, save_fp8: bool) -> Tensor:
     if x.shape[-1] % 2 or width % 2:
         raise ValueError(f"SwiGLU needs whole gate and up pairs on each rank, got {width} columns")
     local = to_local(x) if isinstance(x, DTensor) else waited(x)
-    output = _SwiGLU.apply(local, caster, compute_dtype(local), save_fp8)
+    output = _SwiGLU.apply(local, caster, compute_dtype(local), save_fp8 and local.requires_grad and torch.is_grad_enabled())
     if isinstance(x, DTensor):
         return from_local(output, x.device_mesh, x.placements, (*x.shape[:-1], x.shape[-1] // 2))
     return output
@@ -126,15 +127,17 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, caster: Caster | None, dtype: torch.dtype, save_fp8: bool) -> Tensor:
         x, ctx.shape, ctx.dtype = plain(x), x.shape, x.dtype
-        if save_fp8 and ctx.needs_input_grad[0]:
-            ctx.save_for_backward(*quantize(as_matrix(x), Target(E4M3, ROW_BLOCK))[:2])
-        else:
-            ctx.save_for_backward(x, None)
-        return _produce(Gated(as_matrix(x)), x, x.shape[-1] // 2, caster, dtype)
+        gated = Gated(as_matrix(x))
+        output = _produce(gated, x, x.shape[-1] // 2, caster, dtype)
+        if save_fp8:
+            gated = Gated(*quantize(gated.data, Target(E4M3, ROW_BLOCK))[:2])
+            if isinstance(output, Float8Tensor):
+                output.origin = gated
+        ctx.save_for_backward(*gated)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        data, scale = ctx.saved_tensors
-        pairs = as_matrix(data) if scale is None else Quantized(data, scale, ROW_BLOCK)
+        pairs = Gated(*ctx.saved_tensors).pairs
         return with_shape(swiglu_gradient(pairs, as_matrix(plain(grad)), ctx.dtype), ctx.shape), None, None, None

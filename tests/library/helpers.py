@@ -33,7 +33,7 @@ def run(model, x, grad=None, call=None):
     """The output, the input's gradient and each parameter's, by name."""
     model.zero_grad()
     x = x.detach().requires_grad_()
-    output = (call or model)(x)
+    output = (model if call is None else call)(x)
     if grad is None:
         grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     output.backward(grad.to(output))
@@ -51,3 +51,19 @@ def assert_within_fp8_error(layer, original, x, grad=None):
     actual, expected = run(layer, x, grad), run(copy.deepcopy(original).double(), x.double(), grad)
     assert error(actual["output"], expected["output"]) < OUTPUT_ERROR
     assert_close(actual, expected, GRADIENT_ERROR)
+
+
+def saved_for_backward(model, x):
+    """The tensors that autograd keeps, other than parameters."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(x)
+    return [t for t in saved if not isinstance(t, nn.Parameter)]
+
+
+def add_cast_hooks(model):
+    for layer in model.modules():
+        if isinstance(layer, fp8dist.Float8Linear):
+            layer.register_forward_pre_hook(lambda module, args: (module.cast_input(args[0]),))
+            layer.register_forward_hook(lambda module, args, output: module.cast_gradient(output))
+    return model

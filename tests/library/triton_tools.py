@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
@@ -117,3 +118,16 @@ def _compile(kernel, args, constants):
             aligned[index,] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+
+
+class KernelLaunches(TorchDispatchMode):
+    """Collects the name, reads and writes of each kernel launched on meta tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() == "fp8dist::kernel":
+            self.calls.append(args)
+        return func(*args, **(kwargs or {}))

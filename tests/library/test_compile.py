@@ -1,0 +1,105 @@
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import fp8dist
+
+from .helpers import RECIPES, add_cast_hooks, assert_close, converted, each_recipe, mlp, run
+
+# Inductor's C++ compiler takes a while, so only the default recipe goes through it in a quick run.
+recipes_and_backends = pytest.mark.parametrize(
+    ("recipe", "backend"),
+    [
+        pytest.param(r, b, marks=pytest.mark.slow if b == "inductor" and r != "rowwise" else ())
+        for r in RECIPES
+        for b in ("eager", "aot_eager", "inductor")
+    ],
+)
+
+
+def compare_steps(eager, model, backend, shapes, wrap=lambda m: m, tolerance=1e-5, device="cpu", **options):
+    """Returns the number of compilations."""
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(wrap(model), backend=counter, fullgraph=True, **options)
+    for step, shape in enumerate(shapes):
+        x = torch.randn(shape, device=device) * 5**step
+        assert_close(run(model, x, call=compiled), run(eager, x), tolerance)
+    assert_close(fp8dist.history_state_dict(model), fp8dist.history_state_dict(eager), tolerance)
+    return counter.frame_count
+
+
+@recipes_and_backends
+def test_three_steps_with_hooks_compile_once(recipe, backend):
+    eager, model = converted(mlp(), recipe), converted(mlp(), recipe)
+    for each in (eager, model):
+        each[0].register_forward_pre_hook(lambda module, args: (args[0] * 2,))
+        each[2].register_forward_hook(lambda module, args, output: output + 1)
+    assert compare_steps(eager, model, backend, [(2, 10, 32)] * 3) == 1
+
+
+@recipes_and_backends
+def test_dynamic_shapes_compile_once(recipe, backend):
+    linear = nn.Linear(200, 24)
+    eager, model = converted(linear, recipe), converted(linear, recipe)
+    assert compare_steps(eager, model, backend, [(3, 70, 200), (5, 33, 200), (2, 128, 200)], dynamic=True) == 1
+
+
+@recipes_and_backends
+def test_casts_in_hooks_give_the_built_in_result(recipe, backend):
+    eager, model = converted(mlp(), recipe), add_cast_hooks(converted(mlp(), recipe))
+    assert compare_steps(eager, model, backend, [(2, 10, 32)] * 3, tolerance=1e-4) == 1
+
+
+@each_recipe
+def test_a_gradient_cast_outside_the_compiled_graph(recipe):
+    layer, x = fp8dist.Float8Linear(32, 24, recipe=recipe).eval(), torch.randn(20, 32)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_close(run(layer, x, call=lambda x: layer.cast_gradient(compiled(x))), run(layer, x), 1e-4)
+
+
+@each_recipe
+def test_hooks_compiled_apart_from_their_layer(recipe):
+    eager, layer = (converted(mlp(), recipe)[0] for _ in range(2))
+    add_cast_hooks(layer).compile(backend="aot_eager")
+    x = torch.randn(20, 32)
+    assert_close(run(layer, x), run(eager, x), 1e-4)
+
+
+@each_recipe
+def test_checkpointing_inside_the_graph(recipe):
+    def wrap(model):
+        return lambda x: checkpoint(model, x, use_reentrant=False)
+
+    assert compare_steps(converted(mlp(), recipe), converted(mlp(), recipe), "aot_eager", [(20, 32)] * 3, wrap) == 1
+
+
+@each_recipe
+def test_layers_share_one_graph(recipe):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda layer, x: layer(x), backend=counter, fullgraph=True)
+    layers = [fp8dist.Float8Linear(8, 8, recipe=recipe) for _ in range(3)]
+    for index, layer in enumerate(layers):
+        compiled(layer, torch.full((2, 8), 2.0**index)).sum().backward()
+    assert counter.frame_count == 1
+    if recipe == "delayed":
+        assert [fp8dist.history_state_dict(layer)["amax_history"][0, 0] for layer in layers] == [1, 2, 4]
+
+
+@each_recipe
+def test_autocast_and_inference_mode(recipe):
+    model, x = converted(mlp(), recipe).eval(), torch.randn(20, 32)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(run(model, x, call=compiled), run(model, x), 1e-5)
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_inductor_on_a_gpu(recipe):
+    linear = nn.Linear(512, 384, device="cuda")
+    eager, model = converted(linear, recipe), converted(linear, recipe)
+    assert compare_steps(eager, model, "inductor", [(2, 100, 512)] * 3, tolerance=5e-3, device="cuda") == 1

@@ -53,7 +53,7 @@ class RingReduceScatter:
         total = parts[(rank - 1) % size]
         for hop in range(2, size + 1):
             received = torch.empty_like(total)
-            # With gloo, an all-to-all uses both directions of the link at once.
+            # An all-to-all, as in the FP8 reduction, so that both meet the same transport.
             sent_sizes, received_sizes = (
                 [len(total) * (peer == (rank + d) % size) for peer in range(size)] for d in (1, -1)
             )

@@ -69,7 +69,8 @@ def bytes_on_the_wire(shape: dict[str, int]) -> dict[str, Any]:
 
 
 def vanishing_rate(rates: Sequence[float], speed_ups: Sequence[float]) -> str:
-    """Where the speed-up falls to 1, interpolated on a logarithmic scale of rates."""
+    """Where the speed-up falls to 1.05, interpolated on logarithmic scales."""
+    speed_ups = [speed_up / 1.05 for speed_up in speed_ups]
     if speed_ups[0] <= 1:
         return f"below {rates[0]:g}"
     for (slow, gain), (fast, loss) in itertools.pairwise(zip(rates, speed_ups, strict=True)):
@@ -88,7 +89,7 @@ def step_times(shape: dict[str, int], rates: Sequence[float], rounds: int) -> di
     for run in BASELINES:
         speed_ups = [theirs / ours for theirs, ours in zip(seconds[run], seconds[OURS], strict=True)]
         rows.append([run, *speed_ups, vanishing_rate(rates, speed_ups)])
-    print_table([f"speed-up of {OURS}, over", *columns, "vanishes at, Mbit/s"], rows)
+    print_table([f"speed-up of {OURS}, over", *columns, "under 5% from, Mbit/s"], rows)
     return results
 
 
@@ -105,7 +106,7 @@ def bytes_between_nodes(shape: dict[str, int]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["bytes", "rates", "nodes"])
-    parser.add_argument("--rates", type=float, nargs="+", default=[10, 50, 250, 1000, 5000], help="Mbit/s")
+    parser.add_argument("--rates", type=float, nargs="+", default=[25, 100, 500, 2500, 10000], help="Mbit/s")
     parser.add_argument("--rounds", type=int, default=2, help="the fastest of these counts")
     parser.add_argument("--small", action="store_true", help="one block, to check the benchmark")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/slow_link.json"))

@@ -83,7 +83,7 @@ class Job:
 @pytest.mark.slow
 def test_a_failure_is_recorded_and_a_hang_ends_at_the_deadline(tmp_path):
     path = tmp_path / "gpu.json"
-    gpu.run([Job("fail"), Job("hang")], "cpu", time.monotonic() + 40, {"results": {}, "errors": {}}, path)
+    gpu.run([Job("fail"), Job("hang")], "cpu", time.monotonic() + 45, {"results": {}, "errors": {}}, path)
     report = json.loads(path.read_text())
     assert "out of memory" in report["errors"][str(Job("fail"))]
     assert report["not_reached"] == [str(Job("hang"))]

@@ -23,7 +23,7 @@ def test_the_baselines_ring_reduces():
 
 
 def test_vanishing_rate():
-    assert vanishing_rate([1, 10, 1000], [3, 2, 0.5]) == "100"
+    assert vanishing_rate([1, 10, 1000], [3, 2.1, 0.525]) == "100"
     assert vanishing_rate([1, 10], [3, 2]) == "above 10"
 
 

@@ -19,7 +19,7 @@ from .config import DataConfig, SourceConfig
 from .errors import DataError
 from .readers import Passage
 from .shards import FORMAT_VERSION, MANIFEST, TokenShards, flush_to_disk, write_shards
-from .sources import TextSource, find_source, standard_library
+from .sources import Files, TextSource, find_source, standard_library
 from .tokenizer import Tokenizer, digest, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ def prepare(config: DataConfig) -> Corpus:
         if not sources:
             modules, held_out_modules = standard_library()
             training, validation = [modules], validation or held_out_modules
+        _warn_of_overlap(training, validation)
         return Corpus(
             validation=_open_or_tokenise(validation, tokenizer, cache) if validation else None,
             training=[_open_or_tokenise(source, tokenizer, cache) for source in training],
@@ -94,6 +95,15 @@ def _locate(config: SourceConfig, tokenizer: Tokenizer) -> TextSource | TokenSha
             f"whose vocabulary differs from that of data.tokenizer, {tokenizer.name!r}."
         )
     return shards
+
+
+def _warn_of_overlap(training: Iterable[object], validation: object) -> None:
+    if isinstance(validation, Files):
+        trained_on = {
+            path.resolve() for source in training if isinstance(source, Files) for path in source.paths
+        }
+        if shared := [str(path) for path in validation.paths if path.resolve() in trained_on]:
+            logger.warning("The validation loss will be too low: %r is training data as well.", shared[0])
 
 
 def _open_or_tokenise(source: TextSource | TokenShards, tokenizer: Tokenizer, cache: Path) -> TokenShards:

@@ -63,6 +63,11 @@ def test_an_edit_is_noticed_even_with_size_and_mtime_restored(prepared, text_fil
     assert prepared(text_file).fingerprint != before.fingerprint
 
 
+def test_validation_text_inside_the_training_folder_is_reported(prepared, text_file, caplog):
+    prepared(text_file.parent, validation_path=str(text_file))
+    assert "a.txt' is training data as well" in caplog.text
+
+
 def test_fingerprint_survives_a_move(prepared, text_file):
     before = prepared(text_file).fingerprint
     assert prepared(text_file.rename(text_file.with_name("b.txt"))).fingerprint == before

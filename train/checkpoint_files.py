@@ -93,12 +93,21 @@ class _ShardPlanner(dcp.DefaultSavePlanner):
         return self.shards[write_item.index.fqn].values
 
 
+class _Writer(dcp.FileSystemWriter):
+    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
+        super().finish(metadata, results)
+        # torch 2.11 notes where each chunk went in a copy, and returns the original.
+        metadata.storage_data = {
+            result.index: result.storage_data for of_rank in results for result in of_rank
+        }
+
+
 def write_checkpoint(
     folder: Path, shards: Mapping[str, LocalShard], step: int, run: RunRecord, team: Team
 ) -> None:
     """Collective. `shards` are on the CPU, and no two ranks pass the same one."""
     # Without copy-ahead the writer leaves CUDA alone, and this is not the thread that chose the device.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         metadata = dcp.save(
             {}, storage_writer=writer, planner=_ShardPlanner(shards), process_group=team.group

@@ -36,7 +36,8 @@ class StepLog:
     def __init__(self, path: Path, resumed_step: int) -> None:
         """Rows after `resumed_step` are about to be computed again, so they move to another file."""
         self.path = path
-        kept, superseded = [], []
+        kept: list[bytes] = []
+        superseded: list[bytes] = []
         for line in path.read_bytes().splitlines() if path.exists() else []:
             if row := _parse(line):
                 (kept if row["step"] <= resumed_step else superseded).append(line + b"\n")

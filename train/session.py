@@ -144,8 +144,9 @@ def _log_summary(config: Config, job: Job, model: Llama) -> None:
     shape = config.model
     logger.info(
         "%s",
-        f"Model: {parameters:,} parameters{origin}; {shape.n_layers} layers, width {shape.dim}, {shape.n_heads} "
-        f"heads, {shape.n_kv_heads} kv heads, feed-forward {shape.ffn_dim}, vocabulary {shape.vocab_size}",
+        f"Model: {parameters:,} parameters{origin}; {shape.n_layers} layers, width {shape.dim}, "
+        f"{shape.n_heads} heads, {shape.n_kv_heads} kv heads, feed-forward {shape.ffn_dim}, "
+        f"vocabulary {shape.vocab_size}",
     )
     logger.info(
         "Ranks: %s on %s, computing in %s", layout, job.device.type, compute_dtype(config, job.device)

@@ -49,7 +49,9 @@ class Caster(NamedTuple):
         result, result_t = self._both_ways(GRAD_OUTPUT, source, straight, flipped)
         if self.probe is not None and (either := result or (result_t and result_t.t())):
             is_folded = any(t is not None and t.fold is not None for t in (straight, flipped))
-            self.probe("grad_output", source, quantize(source, self.gradient_target()) if is_folded else either)
+            self.probe(
+                "grad_output", source, quantize(source, self.gradient_target()) if is_folded else either
+            )
         return result, result_t
 
     def _both_ways(
@@ -68,7 +70,8 @@ class Caster(NamedTuple):
         if isinstance(source, Rounded):
             source = source.data.to(source.dtype)
         matrix = source if isinstance(source, Tensor) else reference.values(source)
-        result = Quantized(*delayed_cast(matrix, self.history, row, target.dtype, self.records_history), WHOLE)
+        data, scale = delayed_cast(matrix, self.history, row, target.dtype, self.records_history)
+        result = Quantized(data, scale, WHOLE)
         return straight and result, flipped and result.t()
 
     def _probed(self, role: Role, source: Source, result: Quantized) -> Quantized:

@@ -50,13 +50,13 @@ def convert(
     for layer, (name, *_) in names.items():
         if not isinstance(layer, nn.Linear):
             continue
-        pattern = _first_match(recipes, names[layer])
+        matched = _first_match(recipes, names[layer])
         if (skipped := _first_match(skip, names[layer])) is not None:
             left_out[layer] = f"matches the skip pattern {skipped!r}"
-        elif pattern is None:
+        elif matched is None:
             left_out[layer] = "matches no recipe pattern"
         elif isinstance(layer, Float8Linear):
-            if layer.recipe != recipes[pattern]:
+            if layer.recipe != recipes[matched]:
                 raise ValueError(
                     f"{name!r} is already converted, with the {recipe_name(layer.recipe)} recipe. "
                     "Skip it to keep that recipe, or convert a fresh model."
@@ -69,7 +69,7 @@ def convert(
             left_out[layer] = f"is a {type(layer).__name__} that may compute something of its own"
             logger.warning("fp8dist leaves out %r, which %s", name, left_out[layer])
         else:
-            chosen[layer] = recipes[pattern]
+            chosen[layer] = recipes[matched]
 
     for layer, layer_recipe in chosen.items():
         Float8Linear.from_linear(layer, layer_recipe)

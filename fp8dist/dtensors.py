@@ -23,7 +23,9 @@ def waited(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+def from_local(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
     """Wraps a contiguous shard. The explicit shape keeps uneven shards right."""
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
@@ -40,7 +42,10 @@ def summed(tensor: DTensor, whole_rows: bool = False) -> DTensor:
     last = tensor.dim() - 1
     return placed(
         tensor,
-        [Replicate() if p.is_partial() or (whole_rows and p.is_shard(last)) else p for p in tensor.placements],
+        [
+            Replicate() if p.is_partial() or (whole_rows and p.is_shard(last)) else p
+            for p in tensor.placements
+        ],
     )
 
 

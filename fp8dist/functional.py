@@ -45,7 +45,9 @@ def linear(
 @torch.compiler.allow_in_graph
 def cast_input(input: Tensor, caster: Caster) -> Tensor:
     def cast(local: Tensor) -> Tensor:
-        return local if isinstance(local, Float8Tensor) else CastInput.apply(local, caster, compute_dtype(local))
+        return (
+            local if isinstance(local, Float8Tensor) else CastInput.apply(local, caster, compute_dtype(local))
+        )
 
     return map_local(input, cast)
 
@@ -77,7 +79,9 @@ def _local_linear(
     adds_bias: bool = True,
 ) -> Tensor:
     if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
-        raise RuntimeError(f"expected an input with {weight.shape[1]} features, got shape {tuple(input.shape)}")
+        raise RuntimeError(
+            f"expected an input with {weight.shape[1]} features, got shape {tuple(input.shape)}"
+        )
     dtype = compute_dtype(weight)
     if compute_dtype(input) != dtype or input.device != weight.device:
         raise RuntimeError(
@@ -115,7 +119,9 @@ def _layout(weight: Placement, input: Placement, last: int) -> tuple[Placement, 
     if weight == Shard(1):
         return Shard(last), Shard(last), Partial(), weight, Replicate()
     if not weight.is_replicate():
-        raise NotImplementedError(f"Float8Linear takes Shard(0), Shard(1) and Replicate weights, got {weight}")
+        raise NotImplementedError(
+            f"Float8Linear takes Shard(0), Shard(1) and Replicate weights, got {weight}"
+        )
     if input.is_shard() and not input.is_shard(last):
         return input, input, input, Partial(), Partial()
     return (Replicate(),) * 5

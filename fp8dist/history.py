@@ -74,7 +74,9 @@ class AmaxHistory:
             if row == GRAD_OUTPUT and not self.is_rolled_by_fsdp:
                 _awaiting_roll[self] = None
             elif self in _awaiting_roll and not in_backward():
-                roll([h for h in _awaiting_roll if h.mesh == self.mesh and h._is_on(like.device)], like.device)
+                roll(
+                    [h for h in _awaiting_roll if h.mesh == self.mesh and h._is_on(like.device)], like.device
+                )
             if self._scales and not self._is_filled[row]:
                 # The only wait for the device: once, after the first step.
                 self._is_filled[row] = has_no_data(table) or bool(table[row, 1] > 0)

@@ -49,7 +49,9 @@ def freeze(model: Model, calibration: Iterable[Any] | None = None) -> Model:
         layer.weight, layer.history = casts[keys[name]], None
         if calibration is not None or not hasattr(layer, "input_scale_bits"):
             amax = torch.full((1, 1), min(amaxes.get(name, 0) * _HEADROOM, 3e38), device=layer.weight.device)
-            layer.set_input_scale(scale_for(amax.float(), layer.recipe.input.dtype) if amaxes.get(name) else None)
+            layer.set_input_scale(
+                scale_for(amax.float(), layer.recipe.input.dtype) if amaxes.get(name) else None
+            )
     return model
 
 
@@ -89,7 +91,9 @@ class FrozenLinear(Float8Linear):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, errors = args
         rest = dict(state_dict)
-        data, scale, input_scale = (rest.pop(prefix + k, None) for k in ("weight", "weight_scale", "input_scale"))
+        data, scale, input_scale = (
+            rest.pop(prefix + k, None) for k in ("weight", "weight_scale", "input_scale")
+        )
         nn.Linear._load_from_state_dict(self, rest, prefix, *args)
         if data is None:
             return
@@ -100,7 +104,9 @@ class FrozenLinear(Float8Linear):
         expected = shape, grid_shape(shape, cast.tile) if is_fp8 else None
         found = tuple(data.shape), None if scale is None else tuple(scale.shape)
         if found != expected:
-            errors.append(f"{prefix}weight and its scale should have shapes {expected} in this recipe, got {found}")
+            errors.append(
+                f"{prefix}weight and its scale should have shapes {expected} in this recipe, got {found}"
+            )
             return
         device = data.device if self.weight.is_meta else self.weight.device
         if is_fp8:
@@ -109,12 +115,18 @@ class FrozenLinear(Float8Linear):
         else:
             weight = data.to(device, self.weight.dtype)
         self.weight = _frozen(self, weight)
-        self.set_input_scale(None if input_scale is None else input_scale.to(device, torch.float32, copy=True))
+        self.set_input_scale(
+            None if input_scale is None else input_scale.to(device, torch.float32, copy=True)
+        )
 
 
 def _frozen(layer: Float8Linear, weight: Tensor) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
-        cast = weight if isinstance(weight, Float8Tensor) else to_float8(weight.contiguous(), layer.recipe.weight)
+        cast = (
+            weight
+            if isinstance(weight, Float8Tensor)
+            else to_float8(weight.contiguous(), layer.recipe.weight)
+        )
         return nn.Parameter(cast, requires_grad=False)
 
 

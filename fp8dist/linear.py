@@ -74,7 +74,9 @@ class Float8Linear(nn.Linear):
 
     def cast_gradient(self, output: Tensor) -> Tensor:
         """This layer's `output`, whose gradient will come back to it in FP8. For a forward hook."""
-        return functional.cast_gradient(output, self.bias, self.caster()) if self.takes_fp8_operands else output
+        return (
+            functional.cast_gradient(output, self.bias, self.caster()) if self.takes_fp8_operands else output
+        )
 
     @property
     def takes_fp8_operands(self) -> bool:
@@ -94,9 +96,8 @@ class Float8Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         # This is how `fully_shard` installs a shard, just before it looks for an all-gather extension.
         is_shard = name == "weight" and isinstance(value, DTensor) and isinstance(value, nn.Parameter)
-        if is_shard and self.gathers_in_fp8 and not is_marked(value):
-            if not isinstance(local_shard(value), Float8Tensor):
-                mark(value)
+        if is_shard and self.gathers_in_fp8 and not isinstance(local_shard(value), Float8Tensor):
+            mark(value)
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

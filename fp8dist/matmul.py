@@ -66,7 +66,9 @@ def matmul(
             b_scale = _scales(b, ROW, b_data).contiguous().view(1, -1)
             if product_dtype == torch.float32 and not has_hopper_cublas(a_data.device):
                 product_dtype = torch.bfloat16
-        fused = _pad(bias.to(dtype), b_data.shape[0]).contiguous() if bias is not None and fuses_bias else None
+        fused = (
+            _pad(bias.to(dtype), b_data.shape[0]).contiguous() if bias is not None and fuses_bias else None
+        )
         product = scaled_mm(
             a_data, b_data.t(), a_scale, b_scale, fused, out_dtype=product_dtype, use_fast_accum=fast_accum
         )
@@ -92,7 +94,7 @@ def _emulate(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None
     left, right = reference.values(a), reference.values(b).t()
     with without_autocast(left.device):
         product = left.mm(right) if bias is None else torch.addmm(bias.to(dtype).float(), left, right)
-    return product.to(dtype)
+    return product if dtype == torch.float32 else product.to(dtype)
 
 
 def _pad(tensor: Tensor, *sizes: int, value: float = 0) -> Tensor:
@@ -140,4 +142,6 @@ def _call_blockwise(
 ) -> Tensor:
     # 1 x 128 scales run fastest along the unsummed axis, 128 x 128 scales along the summed one.
     b_scale = b_scale.contiguous().t() if b_has_squares else b_scale.t().contiguous()
-    return scaled_mm(a.contiguous(), b.contiguous().t(), a_scale.t().contiguous().t(), b_scale, out_dtype=dtype)
+    return scaled_mm(
+        a.contiguous(), b.contiguous().t(), a_scale.t().contiguous().t(), b_scale, out_dtype=dtype
+    )

@@ -85,7 +85,9 @@ def shape_of(source: Source) -> tuple[int, int]:
 
 def grid_shape(shape: tuple[int, ...], tile: Tile) -> tuple[int, int]:
     """The shape of the scales of a matrix. The last tile along an axis may be cut short."""
-    rows, columns = (1 if side is None else (n + side - 1) // side for n, side in zip(shape, tile, strict=True))
+    rows, columns = (
+        1 if side is None else (n + side - 1) // side for n, side in zip(shape, tile, strict=True)
+    )
     return rows, columns
 
 

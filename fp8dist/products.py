@@ -132,4 +132,6 @@ def _transposed_weight(ctx: Any, weight: Tensor, scale: Tensor) -> Quantized:
     if weight.itemsize == 1:
         return kept
     source: Source = rounded(weight, ctx.dtype)
-    return quantize_transposed(source, Target(ctx.caster.recipe.weight.dtype, kept.tile, kept.scale, may_saturate=False))
+    return quantize_transposed(
+        source, Target(ctx.caster.recipe.weight.dtype, kept.tile, kept.scale, may_saturate=False)
+    )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operands import FOLD_GAIN, Gated, Quantized, Rounded, Source, Target, grid_shape
-from .recipe import E4M3, E5M2, Tile
+from .recipe import E4M3, E5M2, WHOLE, Tile
 
 FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
 FP32_MAX = torch.finfo(torch.float32).max
@@ -17,18 +17,27 @@ EXPONENT_BITS = 0x7F800000
 # Both formats end at 1.75 times a power of two. Adding this carries a larger mantissa into the exponent.
 CARRY_PAST_MAX = 0x1FFFFF
 
-# Below this many elements, the calls of the faster decoding cost more than they save.
-_FEWEST_FOR_BIT_DECODING = 4096
+_SCALE_NUMBERS = {dtype: (1.75 / limit, CARRY_PAST_MAX, EXPONENT_BITS) for dtype, limit in FP8_MAX.items()}
+_SCALE_TENSORS = {
+    dtype: [
+        torch.tensor(n, dtype=torch.int32 if type(n) is int else torch.float32, device="cpu") for n in numbers
+    ]
+    for dtype, numbers in _SCALE_NUMBERS.items()
+}
+
+_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(E4M3).float()
+# Up to this many elements a table is quickest, as it takes the fewest calls.
+_MOST_FOR_A_TABLE = 1 << 16
 
 
 def values(source: Source) -> Tensor:
     """The matrix that `source` stands for, in fp32."""
     if isinstance(source, Tensor):
-        return source.float()
+        return source if source.dtype == torch.float32 else source.float()
     if isinstance(source, Quantized):
-        scaled = _times_tiles(_decode(source.data), source.scale, source.tile, in_place=True)
-        # The largest floats round up to 2 ** 128.
-        return scaled.clamp_(-FP32_MAX, FP32_MAX)
+        if source.tile == WHOLE and _suits_a_table(source.data):
+            return _look_up(_finite(_E4M3_VALUES * source.scale[0]), source.data)
+        return _finite(_times_tiles(_decode(source.data), source.scale, source.tile, in_place=True))
     if isinstance(source, Rounded):
         return source.data.to(source.dtype).float()
     if isinstance(source, Gated):
@@ -58,14 +67,17 @@ def scale_for(amax: Tensor, dtype: torch.dtype, power_of_two: bool = True) -> Te
     """The smallest scale under which `amax` fits `dtype`; inf for inf, so that the result is not finite."""
     if not power_of_two:
         return (amax * (1 / FP8_MAX[dtype])).clamp_min_(SMALLEST_SCALE)
-    bits = (amax * (1.75 / FP8_MAX[dtype])).clamp_min_(SMALLEST_SCALE).view(torch.int32)
-    return ((bits + CARRY_PAST_MAX) & EXPONENT_BITS).view(torch.float32)
+    # On small tensors, turning Python numbers into tensors would take longer than the arithmetic.
+    constants = _SCALE_TENSORS if type(amax) is Tensor and amax.is_cpu else _SCALE_NUMBERS
+    shrink, carry, exponent = constants[dtype]
+    bits = (amax * shrink).clamp_min_(SMALLEST_SCALE).view(torch.int32)
+    return ((bits + carry) & exponent).view(torch.float32)
 
 
 def quantize(matrix: Tensor, target: Target) -> Quantized:
     """Casts an fp32 matrix."""
     if target.observed is not None:
-        torch.maximum(target.observed, tile_amax(matrix, (None, None)), out=target.observed)
+        torch.maximum(target.observed, tile_amax(matrix, WHOLE), out=target.observed)
     if target.fold is not None:
         matrix = matrix * (target.fold * FOLD_GAIN)
     scale = target.scale
@@ -84,7 +96,9 @@ def refine_scale(scale: Tensor, tile: Tile, shape: tuple[int, ...], finer: Tile)
     grid = grid_shape(shape, finer)
     for dim, (side, finer_side) in enumerate(zip(tile, finer, strict=True)):
         if side is not None and finer_side is not None and side != finer_side:
-            scale = scale.index_select(dim, torch.arange(grid[dim], device=scale.device) // (side // finer_side))
+            scale = scale.index_select(
+                dim, torch.arange(grid[dim], device=scale.device) // (side // finer_side)
+            )
     return scale.expand(grid)
 
 
@@ -114,9 +128,28 @@ def _times_tiles(matrix: Tensor, factors: Tensor, tile: Tile, in_place: bool = F
     return matrix.mul_(factors) if in_place else matrix * factors
 
 
+def _finite(scaled: Tensor) -> Tensor:
+    """The largest floats round up to 2 ** 128. NaN stays."""
+    return scaled.clamp_(-FP32_MAX, FP32_MAX)
+
+
+def _suits_a_table(data: Tensor) -> bool:
+    return type(data) is Tensor and data.is_cpu and data.dtype == E4M3 and data.numel() <= _MOST_FOR_A_TABLE
+
+
+def _look_up(table: Tensor, data: Tensor) -> Tensor:
+    # Dense, in the order that the bytes have in memory.
+    codes = data.view(torch.uint8).int()
+    return table.index_select(0, codes.as_strided((codes.numel(),), (1,))).as_strided(
+        codes.shape, codes.stride()
+    )
+
+
 def _decode(data: Tensor) -> Tensor:
-    """FP8 to fp32. On a CPU, moving the bits into an fp16 is some ten times faster than `.float()`."""
-    if type(data) is not Tensor or not data.is_cpu or data.numel() < _FEWEST_FOR_BIT_DECODING:
+    """FP8 to fp32. On a CPU, `.float()` is five to ten times slower than a table or than moving bits."""
+    if _suits_a_table(data):
+        return _look_up(_E4M3_VALUES, data)
+    if type(data) is not Tensor or not data.is_cpu or data.numel() == 0:
         return data.float()
     bits = data.view(torch.int8).to(torch.int16)
     if data.dtype == E5M2:

@@ -27,7 +27,7 @@ class Float8Tensor(Tensor):
 
     fp8: Tensor
     scale: Tensor
-    tile: Tile
+    scale_tile: Tile
     # What its producer keeps for backward anyway, if the values can be worked out from that.
     origin: Gated | None = None
 
@@ -37,7 +37,7 @@ class Float8Tensor(Tensor):
             self = Tensor._make_wrapper_subclass(
                 cls, fp8.shape, fp8.stride(), fp8.storage_offset(), dtype=dtype, device=fp8.device
             )
-        self.fp8, self.scale, self.tile = fp8, scale, tile
+        self.fp8, self.scale, self.scale_tile = fp8, scale, tile
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -47,7 +47,7 @@ class Float8Tensor(Tensor):
         return cls(matrix.data.reshape(shape), matrix.scale, matrix.tile, dtype)
 
     def matrix(self) -> Quantized:
-        return Quantized(as_matrix(self.fp8), self.scale, self.tile)
+        return Quantized(as_matrix(self.fp8), self.scale, self.scale_tile)
 
     def dequantize(self) -> Tensor:
         """The values as a plain tensor. Gradients pass straight through."""
@@ -56,19 +56,21 @@ class Float8Tensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"Float8Tensor(shape={tuple(self.shape)}, dtype={self.dtype}, format={self.fp8.dtype}, "
-            f"tile={self.tile}, device={self.device})"
+            f"tile={self.scale_tile}, device={self.device})"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Tile, torch.dtype]]:
-        return ["fp8", "scale"], (self.tile, self.dtype)
+        return ["fp8", "scale"], (self.scale_tile, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "Float8Tensor":
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, size: Any, stride: Any
+    ) -> "Float8Tensor":
         return Float8Tensor(inner["fp8"], inner["scale"], *context)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Plain pickle cannot read FP8 storage back.
-        fields = (self.fp8.view(torch.uint8), self.fp8.dtype, self.scale, self.tile, self.dtype)
+        fields = (self.fp8.view(torch.uint8), self.fp8.dtype, self.scale, self.scale_tile, self.dtype)
         return _unpickle, (*fields, self.requires_grad, isinstance(self, nn.Parameter))
 
     def __coerce_tangent_metadata__(self) -> Tensor:
@@ -195,7 +197,7 @@ def _product(func: Any, *operands: Tensor, beta: float = 1, alpha: float = 1) ->
 
 def _view(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
     viewed = func(tensor.fp8, *args, **kwargs)
-    scale, tile = tensor.scale, tensor.tile
+    scale, tile = tensor.scale, tensor.scale_tile
     if func in (aten.t.default, aten.transpose.int, aten.permute.default) and tensor.dim() == 2:
         swaps = func is aten.t.default or (args[0][0] % 2 if len(args) == 1 else (args[0] - args[1]) % 2)
         return Float8Tensor(viewed, *(tensor.matrix().t()[1:] if swaps else (scale, tile)), tensor.dtype)
@@ -217,9 +219,11 @@ def _view(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _as_strided(func: Any, tensor: Float8Tensor, size: Any, stride: Any, offset: int | None = None) -> Tensor:
     same_offset = offset is None or offset == tensor.storage_offset()
-    if tensor.tile != WHOLE and not (tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and same_offset):
+    if tensor.scale_tile != WHOLE and not (
+        tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and same_offset
+    ):
         raise NotImplementedError(f"{func} cannot re-stride a tiled Float8Tensor; call .dequantize() first")
-    return Float8Tensor(func(tensor.fp8, size, stride, offset), tensor.scale, tensor.tile, tensor.dtype)
+    return Float8Tensor(func(tensor.fp8, size, stride, offset), tensor.scale, tensor.scale_tile, tensor.dtype)
 
 
 def _reinterpret(func: Any, *args: Any) -> Tensor:
@@ -227,7 +231,7 @@ def _reinterpret(func: Any, *args: Any) -> Tensor:
 
 
 def _clone(func: Any, tensor: Float8Tensor, **kwargs: Any) -> Tensor:
-    return Float8Tensor(func(tensor.fp8, **kwargs), tensor.scale.clone(), tensor.tile, tensor.dtype)
+    return Float8Tensor(func(tensor.fp8, **kwargs), tensor.scale.clone(), tensor.scale_tile, tensor.dtype)
 
 
 def _convert(func: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
@@ -235,7 +239,7 @@ def _convert(func: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, 
     if not dtype.is_floating_point or dtype.itemsize < 2:
         return NotImplemented
     fp8 = func(tensor.fp8, **kwargs)
-    return Float8Tensor(fp8, tensor.scale.to(fp8.device, copy=True), tensor.tile, dtype)
+    return Float8Tensor(fp8, tensor.scale.to(fp8.device, copy=True), tensor.scale_tile, dtype)
 
 
 def _new_like(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -48,7 +48,7 @@ def _plan_gathers(unit: nn.Module) -> None:
     units = fsdp_units_under_same_root(unit)
     batches: dict[Any, ScaleBatch] = {}
     # One fully_shard call can take several modules, which then share their parameters' list.
-    for sharded, member in {p: member for member in units for p in sharded_parameters(member)}.items():
+    for sharded, member in {p: each for each in units for p in sharded_parameters(each)}.items():
         layers = [owner for owner in sharded.owners if isinstance(owner, Float8Linear)]
         if layers and sharded.parameter.dim() == 2:
             batch = batches.setdefault(sharded.shard_group, ScaleBatch(sharded.shard_group))

@@ -49,11 +49,18 @@ class GradientMessage:
         return slice(start, start + size)
 
     def reduce(
-        self, gradients: Tensor, group: dist.ProcessGroup, peers: range, factor: float = 1.0, out: Tensor | None = None
+        self,
+        gradients: Tensor,
+        group: dist.ProcessGroup,
+        peers: range,
+        factor: float = 1.0,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Deals the rows of `gradients` to `peers` in turn, and sums those that this rank is dealt."""
         position, rows_each = peers.index(group.rank()), gradients.shape[0] // len(peers)
-        sent = self._encode(gradients).view(rows_each, len(peers), -1).transpose(0, 1).contiguous().flatten(0, 1)
+        sent = (
+            self._encode(gradients).view(rows_each, len(peers), -1).transpose(0, 1).contiguous().flatten(0, 1)
+        )
         received = torch.empty_like(sent)
         # Empty splits leave the other ranks out, which spares making a process group for each hop.
         splits = [rows_each if rank in peers else 0 for rank in range(group.size())]
@@ -68,7 +75,9 @@ class GradientMessage:
                 exact = received[:, data].view(torch.float32).unflatten(0, (len(peers), rows_each))
                 out[:, columns] = exact.sum(0) * factor
             else:
-                parts = Quantized(received[:, data].view(E4M3), received[:, scales].view(torch.float32), ROW_BLOCK)
+                parts = Quantized(
+                    received[:, data].view(E4M3), received[:, scales].view(torch.float32), ROW_BLOCK
+                )
                 decode_and_sum(parts, own[:, columns], position, factor, out[:, columns])
         return out
 
@@ -84,13 +93,15 @@ class GradientMessage:
 
 
 def decode_and_sum(parts: Quantized, own: Tensor, position: int, factor: float, out: Tensor) -> None:
-    """Sums each peer's rows of `parts` in fp32, in rank order. The exact `own` replaces those at `position`."""
+    """Sums the peers' rows of `parts` in fp32, in order. The exact `own` replaces those at `position`."""
     if uses_kernels(own):
         from ..kernels import gradients
 
         return gradients.decode_and_sum(parts, own, position, factor, out)
     total = own.to(torch.float32, copy=True)
-    for peer, (data, scale) in enumerate(zip(parts.data.split(len(own)), parts.scale.split(len(own)), strict=True)):
+    for peer, (data, scale) in enumerate(
+        zip(parts.data.split(len(own)), parts.scale.split(len(own)), strict=True)
+    ):
         if peer != position:
             total += reference.values(Quantized(data, scale, ROW_BLOCK))
     out.copy_(total.mul_(factor))

@@ -54,11 +54,19 @@ class Float8ReduceScatter:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
     ) -> None:
         world, rank = group.size(), group.rank()
         shards = [
-            (p.padded_shard_shape.numel(), p.parameter.dim() > 1 and p.gathered_shape.numel() >= _FEWEST_IN_FP8)
+            (
+                p.padded_shard_shape.numel(),
+                p.parameter.dim() > 1 and p.gathered_shape.numel() >= _FEWEST_IN_FP8,
+            )
             for p in self.parameters
             if p.parameter.requires_grad
         ]
@@ -72,7 +80,9 @@ class Float8ReduceScatter:
         if 1 < self.node_size < world:
             # Within the node, each rank sums the shards of the ranks at its position in every node.
             position = rank % self.node_size
-            gradients = message.reduce(gradients, group, range(rank - position, rank - position + self.node_size))
+            gradients = message.reduce(
+                gradients, group, range(rank - position, rank - position + self.node_size)
+            )
             peers = range(position, world, self.node_size)
         message.reduce(gradients, group, peers, factor, out=output_tensor.view(1, -1))
 

@@ -63,18 +63,20 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
     def _prepare_input_arg(
         self, input: Any, mesh: DeviceMesh, input_layout: Placement | None, desired_layout: Placement | None
     ) -> Any:
-        if isinstance(input_layout, Shard) and isinstance(desired_layout, Replicate):
-            if isinstance(input, Tensor) and input.is_floating_point():
-                input = _as_dtensor(input, mesh, input_layout)
-                for width, layers in self._readers:
-                    if width == input.shape[-1]:
-                        input = _gather_for(layers[0], input) if _share_a_cast(layers) else gather(input)
-                        return input.to_local() if self.use_local_output else input
+        is_float = isinstance(input, Tensor) and input.is_floating_point()
+        if is_float and isinstance(input_layout, Shard) and isinstance(desired_layout, Replicate):
+            input = _as_dtensor(input, mesh, input_layout)
+            for width, layers in self._readers:
+                if width == input.shape[-1]:
+                    input = _gather_for(layers[0], input) if _share_a_cast(layers) else gather(input)
+                    return input.to_local() if self.use_local_output else input
         return super()._prepare_input_arg(input, mesh, input_layout, desired_layout)
 
 
 def _as_dtensor(tensor: Tensor, mesh: DeviceMesh, layout: Placement) -> DTensor:
-    return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [layout], run_check=False)
+    return (
+        tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [layout], run_check=False)
+    )
 
 
 def _gather_for(layer: Any, input: DTensor) -> DTensor:
@@ -94,6 +96,8 @@ def _readers_by_width(module: nn.Module) -> list[tuple[int, list[nn.Module]]]:
 def _share_a_cast(layers: list[nn.Module]) -> bool:
     first = layers[0]
     return isinstance(first, Float8Linear) and all(
-        isinstance(layer, Float8Linear) and layer.takes_fp8_operands and layer.recipe.input == first.recipe.input
+        isinstance(layer, Float8Linear)
+        and layer.takes_fp8_operands
+        and layer.recipe.input == first.recipe.input
         for layer in layers
     )

@@ -60,7 +60,7 @@ def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
     if not isinstance(placement, Shard):
         return placed(tensor, [Replicate()])
     size = tensor.shape[placement.dim] if checks_size else None
-    if not isinstance(local, Float8Tensor) or not can_gather(local.tile, tensor):
+    if not isinstance(local, Float8Tensor) or not can_gather(local.scale_tile, tensor):
         _agree(local.new_empty(0, dtype=torch.float32), size, mesh)
         return placed(from_local(plain(local).contiguous(), mesh, [placement], tensor.shape), [Replicate()])
 

@@ -94,12 +94,13 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.values_ if isinstance(tensor, WeightShard) else tensor
 
 
-def is_marked(tensor: Tensor) -> bool:
+def is_marked(tensor: Tensor | None) -> bool:
     return isinstance(tensor, DTensor) and isinstance(local_tensor(tensor), WeightShard)
 
 
 def mark(weight: DTensor) -> None:
-    set_local_tensor(weight, WeightShard(local_shard(weight).detach()))
+    if not is_marked(weight):
+        set_local_tensor(weight, WeightShard(local_shard(weight).detach()))
 
 
 def unmark(weight: DTensor) -> None:

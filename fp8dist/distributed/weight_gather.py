@@ -67,7 +67,9 @@ class WeightGather:
             self.held = result
         return result
 
-    def unpack(self, scale: Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor | None:
+    def unpack(
+        self, scale: Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
+    ) -> Tensor | None:
         if out is None:
             with bookkeeping(gathered):
                 scale = scale.clone()

@@ -165,7 +165,9 @@ def cast_kernel(
         values = gate * tl.sigmoid(gate) * up
     elif PRODUCER == "rmsnorm":
         across = tl.arange(0, BLOCK_COLUMNS)
-        _, inside = element_offsets((row + tl.arange(0, BLOCK_ROWS))[:, None], across[None, :], 0, columns, rows)
+        _, inside = element_offsets(
+            (row + tl.arange(0, BLOCK_ROWS))[:, None], across[None, :], 0, columns, rows
+        )
         values = tl.where(inside, values * inverse_rms(values, columns, eps), 0.0)
         if norm_weight is not None:
             values *= tl.load(norm_weight + across, across < columns, other=0.0).to(tl.float32)[None, :]
@@ -218,7 +220,7 @@ def quantize(
         kernel.run(None, *(output.measuring() if output else _UNUSED for output in outputs))
     observed = next((t.observed for t in (straight, flipped) if t and t.observed is not None), None)
     kernel.run(observed, *(output.casting() if output else _UNUSED for output in outputs))
-    return outputs[0] and outputs[0].result, outputs[1] and outputs[1].result
+    return outputs[0].result if outputs[0] else None, outputs[1].result if outputs[1] else None
 
 
 def tile_amax(source: Source, tile: Tile) -> Tensor:

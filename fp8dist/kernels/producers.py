@@ -45,7 +45,8 @@ def rms_norm_backward_kernel(
 @triton.jit
 def swiglu_backward_kernel(
     pairs, pairs_stride, pairs_scale, grad, grad_stride, grad_pairs, rows, columns,
-    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column = block_origin(columns, BLOCK_ROWS, BLOCK_COLUMNS)
     values = load_block(

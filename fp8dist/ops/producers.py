@@ -93,7 +93,9 @@ def _swiglu(x: Tensor, caster: Caster | None, save_fp8: bool) -> Tensor:
     if x.shape[-1] % 2 or width % 2:
         raise ValueError(f"SwiGLU needs whole gate and up pairs on each rank, got {width} columns")
     local = to_local(x) if isinstance(x, DTensor) else waited(x)
-    output = _SwiGLU.apply(local, caster, compute_dtype(local), save_fp8 and local.requires_grad and torch.is_grad_enabled())
+    output = _SwiGLU.apply(
+        local, caster, compute_dtype(local), save_fp8 and local.requires_grad and torch.is_grad_enabled()
+    )
     if isinstance(x, DTensor):
         return from_local(output, x.device_mesh, x.placements, (*x.shape[:-1], x.shape[-1] // 2))
     return output
@@ -119,7 +121,9 @@ class _RMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight = rms_norm_gradients(Normalized(as_matrix(x), weight, ctx.eps), as_matrix(plain(grad)))
+        grad_x, grad_weight = rms_norm_gradients(
+            Normalized(as_matrix(x), weight, ctx.eps), as_matrix(plain(grad))
+        )
         return with_shape(grad_x, x.shape), grad_weight, None, None, None
 
 
@@ -140,4 +144,9 @@ class _SwiGLU(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pairs = Gated(*ctx.saved_tensors).pairs
-        return with_shape(swiglu_gradient(pairs, as_matrix(plain(grad)), ctx.dtype), ctx.shape), None, None, None
+        return (
+            with_shape(swiglu_gradient(pairs, as_matrix(plain(grad)), ctx.dtype), ctx.shape),
+            None,
+            None,
+            None,
+        )

@@ -43,7 +43,9 @@ def test_three_steps_with_hooks_compile_once(recipe, backend):
 def test_dynamic_shapes_compile_once(recipe, backend):
     linear = nn.Linear(200, 24)
     eager, model = converted(linear, recipe), converted(linear, recipe)
-    assert compare_steps(eager, model, backend, [(3, 70, 200), (5, 33, 200), (2, 128, 200)], dynamic=True) == 1
+    assert (
+        compare_steps(eager, model, backend, [(3, 70, 200), (5, 33, 200), (2, 128, 200)], dynamic=True) == 1
+    )
 
 
 @recipes_and_backends
@@ -72,7 +74,10 @@ def test_checkpointing_inside_the_graph(recipe):
     def wrap(model):
         return lambda x: checkpoint(model, x, use_reentrant=False)
 
-    assert compare_steps(converted(mlp(), recipe), converted(mlp(), recipe), "aot_eager", [(20, 32)] * 3, wrap) == 1
+    assert (
+        compare_steps(converted(mlp(), recipe), converted(mlp(), recipe), "aot_eager", [(20, 32)] * 3, wrap)
+        == 1
+    )
 
 
 @each_recipe

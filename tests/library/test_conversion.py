@@ -53,7 +53,9 @@ def test_hooks_and_mode_are_kept():
 
 def test_subclasses_and_parents_that_read_the_weight_compute_what_they_did(caplog):
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32))
-    model = nn.Sequential(Doubling(32, 32), normed, nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True))
+    model = nn.Sequential(
+        Doubling(32, 32), normed, nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True)
+    )
     fp8, x = converted(model), torch.randn(2, 9, 32)
     assert "'0', which is a Doubling" in caplog.text
     assert describe(fp8).startswith("2 of 5")
@@ -148,5 +150,6 @@ def test_the_state_dict_is_the_unconverted_models(recipe, tmp_path):
 
 
 def test_the_library_imports_neither_the_trainer_nor_its_dependencies():
-    script = "import sys, fp8dist; print({'fp8dist_train', 'pydantic', 'wandb', 'transformers'} & set(sys.modules))"
+    unwanted = {"fp8dist_train", "pydantic", "wandb", "transformers"}
+    script = f"import sys, fp8dist; print({unwanted} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

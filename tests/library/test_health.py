@@ -26,7 +26,9 @@ def test_amax_underflow_and_saturation_are_counted():
 def test_sampling_changes_neither_the_result_nor_the_compiled_graph(recipe):
     model, sampled, x = converted(mlp(), recipe), converted(mlp(), recipe), torch.randn(20, 32)
     graphs = []
-    compiled = torch.compile(sampled, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    compiled = torch.compile(
+        sampled, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True
+    )
     assert_close(run(sampled, x, call=compiled), run(model, x), 0)
     with record_health(sampled) as health:
         assert_close(run(sampled, x, call=compiled), run(model, x), 0)

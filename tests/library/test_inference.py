@@ -58,7 +58,9 @@ def test_it_saves_and_loads_through_safetensors(recipe, calibration, device, tmp
     safetensors.torch.save_file(frozen.state_dict(), tmp_path / "model.safetensors")
     with torch.device(device):
         loaded = freeze(convert(mlp(seed=1), recipe))
-    loaded.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), assign=device == "meta")
+    loaded.load_state_dict(
+        safetensors.torch.load_file(tmp_path / "model.safetensors"), assign=device == "meta"
+    )
     assert torch.equal(loaded(x), frozen(x))
 
 

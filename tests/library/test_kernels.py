@@ -12,7 +12,14 @@ import fp8dist
 from fp8dist.distributed.gradient_message import decode_and_sum
 from fp8dist.operands import Gated, Normalized, Rounded, Target, shape_of
 from fp8dist.ops.gradients import rms_norm_gradients, swiglu_gradient
-from fp8dist.quantize import materialize, quantize, quantize_both_ways, quantize_transposed, row_major, tile_amax
+from fp8dist.quantize import (
+    materialize,
+    quantize,
+    quantize_both_ways,
+    quantize_transposed,
+    row_major,
+    tile_amax,
+)
 from fp8dist.recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE
 
 from .helpers import each_recipe, error, run
@@ -136,7 +143,10 @@ def test_the_transposition_of_bytes(kernel_and_reference):
 def producer_results(x, weight, grad, tile):
     results = []
     for source in (Normalized(x, weight, 1e-5), Gated(x)):
-        results += [materialize(source, torch.float32), materialize(quantize(source, Target(E4M3, tile)), torch.float32)]
+        results += [
+            materialize(source, torch.float32),
+            materialize(quantize(source, Target(E4M3, tile)), torch.float32),
+        ]
     recomputed = Gated(*quantize(x, Target(E4M3, ROW_BLOCK))[:2])
     results.append(materialize(quantize_transposed(recomputed, Target(E4M3, tile)), torch.float32))
     halved = grad[:, : x.shape[1] // 2]
@@ -150,7 +160,9 @@ def test_the_producers_match_their_definitions(kernel_and_reference, tile, shape
     if shape[0] > 100 and tile != ROW:
         shape = (5, shape[1])
     weight = torch.randn(shape[1]) if has_weight else None
-    actual, expected = kernel_and_reference(producer_results, torch.randn(shape), weight, torch.randn(shape), tile)
+    actual, expected = kernel_and_reference(
+        producer_results, torch.randn(shape), weight, torch.randn(shape), tile
+    )
     errors = [error(a, e) for a, e in zip(actual, expected, strict=True)]
     # exp and rsqrt differ in the last bit, which now and then tips an FP8 rounding.
     assert max(errors[1], *errors[3:5]) < 2e-3

@@ -121,7 +121,8 @@ def test_finer_recipes_keep_small_tokens_and_small_units(recipe):
 @each_recipe
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 @pytest.mark.parametrize(
-    ("where", "shows_in"), [("x", ["output", "weight"]), ("w", ["output", "input"]), ("g", ["input", "weight"])]
+    ("where", "shows_in"),
+    [("x", ["output", "weight"]), ("w", ["output", "input"]), ("g", ["input", "weight"])],
 )
 def test_inf_and_nan_show_in_the_result(recipe, bad, where, shows_in):
     layer, x, grad = Float8Linear(128, 64, recipe=recipe), torch.randn(80, 128), torch.randn(80, 64)
@@ -131,7 +132,11 @@ def test_inf_and_nan_show_in_the_result(recipe, bad, where, shows_in):
     assert not any(result[name].isfinite().all() for name in shows_in)
 
 
-@given(st.sampled_from(RECIPES), dtypes | st.just(torch.float64), st.sampled_from([None, torch.bfloat16, torch.half]))
+@given(
+    st.sampled_from(RECIPES),
+    dtypes | st.just(torch.float64),
+    st.sampled_from([None, torch.bfloat16, torch.half]),
+)
 def test_dtypes_are_those_of_linear(recipe, dtype, autocast):
     torch.manual_seed(0)
     linear, x = nn.Linear(32, 24, dtype=dtype), torch.randn(20, 32, dtype=dtype)

@@ -24,7 +24,7 @@ from .triton_tools import needs_triton
 
 
 def hopper_scaled_mm(a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum=False):
-    """`torch._scaled_mm` in float64, with the checks of its CUDA source, which meta tensors make only in part."""
+    """`torch._scaled_mm` in float64, with the checks of its CUDA source that meta tensors lack."""
     (m, k), n = a.shape, b.shape[1]
     assert (a.stride(), b.stride()) == ((k, 1), (1, k))
     assert k % 16 == n % 16 == 0
@@ -34,7 +34,9 @@ def hopper_scaled_mm(a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_a
     assert bias is None or (bias.dtype == out_dtype != torch.float32 and bias.shape == (n,))
 
     def has(scale, shape, stride):
-        return scale.shape == shape and all(s == e or d == 1 for d, s, e in zip(shape, scale.stride(), stride, strict=True))
+        return scale.shape == shape and all(
+            s == e or d == 1 for d, s, e in zip(shape, scale.stride(), stride, strict=True)
+        )
 
     blocks = math.ceil(k / 128)
     is_tensorwise = a_scale.numel() == b_scale.numel() == 1
@@ -69,7 +71,9 @@ def device(request):
 def operand(rows, columns, dtype, tile, is_flipped, device):
     matrix = torch.randn(rows, columns) * 2.0 ** torch.randint(-3, 3, (rows, 1))
     matrix = (matrix * 2.0 ** torch.randint(-3, 3, (columns,))).to(device)
-    return quantize(matrix.t(), Target(dtype, tile)).t() if is_flipped else quantize(matrix, Target(dtype, tile))
+    return (
+        quantize(matrix.t(), Target(dtype, tile)).t() if is_flipped else quantize(matrix, Target(dtype, tile))
+    )
 
 
 @given(sizes, sizes | st.just(512), sizes, formats, tiles, tiles, dtypes, st.tuples(*[st.booleans()] * 3))
@@ -113,7 +117,9 @@ def test_all_three_products_pass_pytorchs_cuda_checks(recipe, tokens, inputs, ou
     x = torch.empty(tokens, inputs, device="meta", dtype=dtype, requires_grad=True)
     with ScaledProducts() as products:
         layer(x).sum().backward()
-    assert products.names == ["blockwise_product.default" if recipe == "blockwise" else "_scaled_mm.default"] * 3
+    assert (
+        products.names == ["blockwise_product.default" if recipe == "blockwise" else "_scaled_mm.default"] * 3
+    )
     assert (x.grad.shape, layer.weight.grad.shape) == (x.shape, layer.weight.shape)
 
 
@@ -159,6 +165,8 @@ def test_a_gpu_without_fp8_units_gets_one_warning_with_the_reason():
         mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
         pytest.warns(UserWarning, match="A100 is not") as warnings,
     ):
-        results = [hardware.multiplies_fp8(torch.device("cuda", 77), blockwise) for blockwise in (False, True)]
+        results = [
+            hardware.multiplies_fp8(torch.device("cuda", 77), blockwise) for blockwise in (False, True)
+        ]
     assert results == [False, False]
     assert len(warnings) == 1

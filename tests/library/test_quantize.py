@@ -46,10 +46,11 @@ def test_each_tile_is_rounded_to_nearest_under_the_smallest_power_of_two_that_fi
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 @pytest.mark.parametrize("with_nan", [False, True])
-def test_the_fast_decoding_reads_every_byte_as_pytorch_does(dtype, with_nan):
+@pytest.mark.parametrize("rows", [2, 300])
+def test_the_fast_decoding_reads_every_byte_as_pytorch_does(dtype, with_nan, rows):
     data = torch.arange(256, dtype=torch.uint8).view(dtype)
     keep = data.float().isfinite() | (with_nan & data.float().isnan())
-    data = data.view(torch.uint8)[keep].repeat(64, 1).view(dtype)
+    data = data.view(torch.uint8)[keep].repeat(rows, 1).view(dtype).t()
     decoded = reference.values(Quantized(data, torch.ones(1, 1), WHOLE))
     torch.testing.assert_close(decoded, data.float(), rtol=0, atol=0, equal_nan=True)
 

@@ -25,7 +25,9 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def tiny_llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=97, tie_word_embeddings=True, **sizes))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=97, tie_word_embeddings=True, **sizes)
+    )
 
 
 def load(name):
@@ -33,7 +35,9 @@ def load(name):
         return tiny_llama(), torch.randint(97, (2, 24))
     text = inspect.getdoc(textwrap.TextWrapper)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokens[:, :64].view(2, 32)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokens[:, :64].view(
+        2, 32
+    )
 
 
 @pytest.mark.hub
@@ -82,7 +86,9 @@ def fine_tune(name, folder):
         reloaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         fp8dist.convert(reloaded, skip=["lm_head"] if name == SMOLLM else [])
         assert error(reloaded(generated).logits, logits) < 1e-4
-        assert torch.equal(reloaded.generate(tokens[:1, :8], max_new_tokens=4, min_new_tokens=4, do_sample=False), generated)
+        assert torch.equal(
+            reloaded.generate(tokens[:1, :8], max_new_tokens=4, min_new_tokens=4, do_sample=False), generated
+        )
 
 
 @pytest.mark.parametrize("name", ["tiny", pytest.param(SMOLLM, marks=[pytest.mark.hub, pytest.mark.slow])])
@@ -100,7 +106,9 @@ def test_lora_trains_over_a_frozen_fp8_base(recipe, frozen_to_one_byte):
     before, curves = copy.deepcopy(base.model.layers[0].mlp.up_proj.state_dict()), []
     for each in (base, original):
         torch.manual_seed(1)
-        model = peft.get_peft_model(each, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "up_proj"]))
+        model = peft.get_peft_model(
+            each, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "up_proj"])
+        )
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2)
         curves.append([])
         for _ in range(8):

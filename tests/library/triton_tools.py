@@ -14,7 +14,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+needs_triton = pytest.mark.skipif(
+    importlib.util.find_spec("triton") is None, reason="Triton is not installed"
+)
 
 _interpreter = None
 
@@ -35,7 +37,7 @@ def interpret(function, *args):
 
 
 def reference():
-    return mock.patch("fp8dist.hardware._runs_triton", lambda device: False)
+    return mock.patch("fp8dist.hardware._runs_triton", return_value=False)
 
 
 def _start_interpreter():
@@ -47,7 +49,11 @@ def _start_interpreter():
     fp8dist.hardware._runs_triton = lambda device: True
     torch.set_num_threads(1)
     np.seterr(all="ignore")
-    formats = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2, tl.bfloat16: torch.bfloat16}
+    formats = {
+        tl.float8e4nv: torch.float8_e4m3fn,
+        tl.float8e5: torch.float8_e5m2,
+        tl.bfloat16: torch.bfloat16,
+    }
     builder = interpreter.InterpreterBuilder
 
     # The interpreter misrounds to these formats and misreads their subnormals and NaN. Do as the

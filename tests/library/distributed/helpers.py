@@ -28,7 +28,14 @@ class Wire(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         name = func.__name__.replace("_", "")
-        kind = next((k for k in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all") if k.replace("_", "") in name), None)
+        kind = next(
+            (
+                k
+                for k in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
+                if k.replace("_", "") in name
+            ),
+            None,
+        )
         if func.namespace == "c10d" and kind:
             payload = args[1] if kind in ("reduce_scatter", "all_to_all") else args[0]
             group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
@@ -41,7 +48,9 @@ class Wire(TorchDispatchMode):
             return result
         while isinstance(payload, list):
             payload = payload[0]
-        self.calls.append(Collective(kind, payload.dtype, payload.nbytes, tuple(dist.get_process_group_ranks(group))))
+        self.calls.append(
+            Collective(kind, payload.dtype, payload.nbytes, tuple(dist.get_process_group_ranks(group)))
+        )
         return result
 
     def of(self, kind, ranks=None):

@@ -11,7 +11,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8dist
@@ -127,7 +132,12 @@ def layers_that_sat_a_pass_out():
         return model.heads[which[0]](x)
 
     x = torch.randn(4, 16)
-    for call in (lambda model, *args: model(*args), directly, by_hand, lambda model, *args: model.other_entry(*args)):
+    for call in (
+        lambda model, *args: model(*args),
+        directly,
+        by_hand,
+        lambda model, *args: model.other_entry(*args),
+    ):
         heads = TwoHeads()
         model, unsharded = sharded(heads, "tensorwise"), converted(heads, "tensorwise")
         register_fsdp_forward_method(model, "other_entry")
@@ -181,7 +191,9 @@ def options_of_fully_shard():
             empty = mlp(256, 257)
         model = sharded(empty, recipe).to_empty(device="cpu")
         state = mlp(256, 257).state_dict()
-        model.load_state_dict({k: distribute_tensor(v, model[0].weight.device_mesh, [Shard(0)]) for k, v in state.items()})
+        model.load_state_dict(
+            {k: distribute_tensor(v, model[0].weight.device_mesh, [Shard(0)]) for k, v in state.items()}
+        )
         with Wire() as wire:
             actual = step(model, x)
         assert wire.of("all_gather")[0].nbytes == 258 * 256 + 258 * 4
@@ -288,7 +300,9 @@ def nothing_whole_is_kept(backend):
         model, saved = sharded(mlp(256, 384), recipe), []
         for layer in model[::2] if backend else ():
             layer.forward = torch.compile(layer.forward, backend=backend, fullgraph=True)
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, saved=saved: saved.append(t) or t, lambda t: t
+        ):
             output = model(torch.randn(2, 256, requires_grad=True))
         inner = [getattr(t, "fp8", t) for t in saved]
         assert max(t.untyped_storage().nbytes() for t in inner) < 256 * 384 / 8
@@ -325,7 +339,9 @@ def own_groups_only():
     for _ in range(2):
         with Wire() as wire:
             model(x).sum().backward()
-        assert [call.ranks for call in wire.of("all_reduce")] == [tuple(grid[axis].mesh.tolist()) for axis in "ab"]
+        assert [call.ranks for call in wire.of("all_reduce")] == [
+            tuple(grid[axis].mesh.tolist()) for axis in "ab"
+        ]
         unsharded(x).sum().backward()
     assert_close(gradients(model), gradients(unsharded), 1e-4)
 
@@ -361,7 +377,9 @@ def health_and_history(state):
     model, unsharded = sharded(mlp(hidden=33), "delayed"), converted(mlp(hidden=33), "delayed")
     if state:
         fp8dist.load_history_state_dict(model, state)
-        torch.testing.assert_close(fp8dist.history_state_dict(model)["0.amax_history"], state["0.amax_history"])
+        torch.testing.assert_close(
+            fp8dist.history_state_dict(model)["0.amax_history"], state["0.amax_history"]
+        )
     summaries = []
     for each, batch in ((model, x.chunk(dist.get_world_size())[dist.get_rank()]), (unsharded, x)):
         with fp8dist.record_health(each) as health:

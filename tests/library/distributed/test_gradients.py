@@ -78,7 +78,8 @@ def within_four_percent(ranks_per_node):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "ranks_per_node", "share_rounded"), [(2, None, 1 / 2), (3, None, 2 / 3), (4, None, 3 / 4), (4, 2, 1)]
+    ("world_size", "ranks_per_node", "share_rounded"),
+    [(2, None, 1 / 2), (3, None, 2 / 3), (4, None, 3 / 4), (4, 2, 1)],
 )
 def test_each_gradient_is_within_four_percent_and_repeatable(world_size, ranks_per_node, share_rounded):
     # One rounding errs by 2.6%, and in each hop a rank's own part is not rounded.
@@ -124,7 +125,9 @@ def fsdp_features():
     mesh, results = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), []
     for finish in (fp8dist.enable_fp8_reduce_scatter, lambda model: model):
         plan = {"0": fp8dist.ColwiseParallel(), "2": fp8dist.RowwiseParallel()}
-        model = finish(fully_shard(parallelize_module(converted(mlp(64, 130)), mesh["tp"], plan), mesh=mesh["dp"]))
+        model = finish(
+            fully_shard(parallelize_module(converted(mlp(64, 130)), mesh["tp"], plan), mesh=mesh["dp"])
+        )
         torch.manual_seed(mesh["dp"].get_local_rank())
         model(torch.randn(20, 64)).square().sum().backward()
         results.append(gradients(model))
@@ -175,7 +178,8 @@ def test_the_hop_between_nodes_carries_sums():
 
 
 @pytest.mark.parametrize(
-    ("nodes", "size"), [([5, 5, 7, 7], 2), ([5, 5, 5], 3), ([5, 7], 1), ([5, 5, 7], 1), ([5, 7, 5, 7], 1), ([5, 5, 7, 9], 1)]
+    ("nodes", "size"),
+    [([5, 5, 7, 7], 2), ([5, 5, 5], 3), ([5, 7], 1), ([5, 5, 7], 1), ([5, 7, 5, 7], 1), ([5, 5, 7, 9], 1)],
 )
 def test_irregular_nodes_take_one_hop(nodes, size):
     assert _node_size(nodes) == size
@@ -185,7 +189,9 @@ def peak_temporary_memory(node_size):
     model = fully_shard(Given([(1024, 1024)]))
     buffer, output = torch.randn(1024 * 1024), torch.empty(1024 * 256)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        Float8ReduceScatter(sharded_parameters(model), node_size)(output, buffer, dist.group.WORLD, dist.ReduceOp.SUM)
+        Float8ReduceScatter(sharded_parameters(model), node_size)(
+            output, buffer, dist.group.WORLD, dist.ReduceOp.SUM
+        )
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
     return changes.cumsum(0).max().item() / buffer.nbytes

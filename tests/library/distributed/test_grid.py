@@ -48,7 +48,10 @@ class Block(nn.Module):
         super().__init__()
         self.plain = FeedForward()
         self.fused = nn.Sequential(
-            fp8dist.ops.RMSNorm(WIDTH), nn.Linear(WIDTH, 2 * HIDDEN), fp8dist.ops.SwiGLU(), nn.Linear(HIDDEN, WIDTH)
+            fp8dist.ops.RMSNorm(WIDTH),
+            nn.Linear(WIDTH, 2 * HIDDEN),
+            fp8dist.ops.SwiGLU(),
+            nn.Linear(HIDDEN, WIDTH),
         )
 
     def forward(self, x):
@@ -83,7 +86,9 @@ def parallelize(model, mesh, shards_sequence):
     }
     for block in model.blocks:
         if mesh["tp"].size() > 1:
-            parallelize_module(block, mesh["tp"], plan | ({"fused.0": SequenceParallel()} if shards_sequence else {}))
+            parallelize_module(
+                block, mesh["tp"], plan | ({"fused.0": SequenceParallel()} if shards_sequence else {})
+            )
     if mesh["shard"].size() > 1:
         dp = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
         for module in (*model.blocks, model):
@@ -103,7 +108,11 @@ def wrapper(variant):
 def check_layout(layout, recipe, variant, device="cpu"):
     replicas, shards, tp, shards_sequence = LAYOUTS[layout]
     mesh = init_device_mesh(device, (replicas, shards, tp), mesh_dim_names=("replicate", "shard", "tp"))
-    model, unsharded, exact = Model(recipe, wrapper(variant)).to(device), Model(recipe).to(device), Model(None)
+    model, unsharded, exact = (
+        Model(recipe, wrapper(variant)).to(device),
+        Model(recipe).to(device),
+        Model(None),
+    )
     exact.to(device, torch.float64)
     parallelize(model, mesh, shards_sequence)
     dp = replicas * shards
@@ -171,7 +180,10 @@ def check_wire(wire, model, mesh, recipe, shards_sequence):
         assert [(c.dtype, c.nbytes) for c in wire.of("all_gather", tp)] == [
             (torch.uint8, rows * (WIDTH + scale_bytes))
         ] * gathers
-        assert len([c for c in wire.of("all_reduce", tp) if c.dtype == torch.float32 and c.nbytes <= 12]) <= gathers
+        assert (
+            len([c for c in wire.of("all_reduce", tp) if c.dtype == torch.float32 and c.nbytes <= 12])
+            <= gathers
+        )
         assert len(wire.of("reduce_scatter", tp)) == gathers
         assert all(call.nbytes <= 4 * WIDTH for call in wire.of("all_reduce", tp))
 

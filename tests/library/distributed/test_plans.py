@@ -42,12 +42,20 @@ def run_sharded(model, x, grad, layout=Shard(1), call=None):  # noqa: B008
 def odd_sizes():
     draw = random.Random(dist.get_world_size())
     for recipe in (*RECIPES, HIGH_PRECISION_WEIGHT_GRAD):
-        cases = [((2, 31, 130), 33, 1), ((3, 1, 20), 8, 1), ((5, 4, 20), 8, 0), ((2, 4, 260), 8, 2), ((2, 0, 20), 8, 1)]
+        cases = [
+            ((2, 31, 130), 33, 1),
+            ((3, 1, 20), 8, 1),
+            ((5, 4, 20), 8, 0),
+            ((2, 4, 260), 8, 2),
+            ((2, 0, 20), 8, 1),
+        ]
         cases += [((2, draw.randint(1, 40), draw.randint(8, 300)), draw.randint(8, 300), 1) for _ in range(2)]
         for shape, hidden, dim in cases:
             original, (x, grad) = mlp(shape[-1], hidden), torch.randn(2, *shape)
             model = parallelize_module(converted(original, recipe), line(), plan(layout=Shard(dim)))
-            assert_close(run_sharded(model, x, grad, Shard(dim)), run(converted(original, recipe), x, grad), 5e-3)
+            assert_close(
+                run_sharded(model, x, grad, Shard(dim)), run(converted(original, recipe), x, grad), 5e-3
+            )
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
@@ -72,9 +80,17 @@ def outlier_on_one_rank():
         x[0, 0] *= 1e6
         grad[0, 0] *= 1e6
         model = parallelize_module(converted(original, recipe), line(), plan())
-        actual, alone, true = run_sharded(model, x, grad), run(converted(original, recipe), x, grad), run(original, x, grad)
+        actual, alone, true = (
+            run_sharded(model, x, grad),
+            run(converted(original, recipe), x, grad),
+            run(original, x, grad),
+        )
         for name in ("output", "input"):
-            assert error(actual[name][:, 1:], true[name][:, 1:]) < 1.05 * error(alone[name][:, 1:], true[name][:, 1:]) < 0.08
+            assert (
+                error(actual[name][:, 1:], true[name][:, 1:])
+                < 1.05 * error(alone[name][:, 1:], true[name][:, 1:])
+                < 0.08
+            )
 
 
 def test_an_outlier_on_one_rank_costs_the_other_tokens_nothing():
@@ -139,7 +155,10 @@ class ByKeyword(nn.Module):
 
 
 def preparing_inputs():
-    x, inner = torch.randn(2, 16, 32), {f"layers.{k}": v for k, v in plan(layout=Replicate(), local=True).items()}
+    x, inner = (
+        torch.randn(2, 16, 32),
+        {f"layers.{k}": v for k, v in plan(layout=Replicate(), local=True).items()},
+    )
     own = x.chunk(2, 1)[dist.get_rank()]
     model = parallelize_module(converted(Residual()), line(), inner)
     options = {"input_layouts": Shard(1), "desired_input_layouts": Replicate(), "use_local_output": True}
@@ -153,7 +172,9 @@ def preparing_inputs():
         use_local_output=True,
     )
     with Wire() as wire:
-        output = parallelize_module(model, line(), prepare)(x=own, positions=torch.arange(16).view(2, 1, 8)[dist.get_rank()])
+        output = parallelize_module(model, line(), prepare)(
+            x=own, positions=torch.arange(16).view(2, 1, 8)[dist.get_rank()]
+        )
     assert [call.dtype for call in wire.of("all_gather")] == [torch.uint8, torch.int64]
     assert error(output, converted(mlp())(x)) < 1e-3
 
@@ -171,7 +192,7 @@ def plan_on_the_compiled_module():
             prepare = fp8dist.PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
             parallelize_module(model, line(), prepare)
         for module in model[::2] if compiles_layers else [model]:
-            module.compile(backend="aot_eager")
+            module.compile(backend="aot_eager", dynamic=False)
         assert_close(run_sharded(model, x, grad), run(converted(mlp()), x, grad), 5e-3)
 
 
@@ -179,11 +200,30 @@ def test_hooks_that_are_compiled_apart_from_the_forward():
     run_on_ranks(2, plan_on_the_compiled_module)
 
 
+def changing_lengths():
+    for recipe in ("tensorwise", "blockwise"):
+        model = parallelize_module(converted(mlp(), recipe), line(), plan())
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        for tokens in (16, 24, 32):
+            x, grad = torch.randn(2, 2, tokens, 32)
+            assert_close(
+                run_sharded(model, x, grad, call=compiled), run(converted(mlp(), recipe), x, grad), 5e-3
+            )
+
+
+@pytest.mark.slow
+def test_compiled_with_a_sequence_length_that_changes():
+    run_on_ranks(2, changing_lengths)
+
+
 def tied_under_both():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     original, tokens = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32)), torch.arange(32).view(2, 16)
     model, unsharded = converted(original), converted(original)
-    tied = {"0": fp8dist.RowwiseParallel(input_layouts=Replicate()), "1": fp8dist.ColwiseParallel(output_layouts=Replicate())}
+    tied = {
+        "0": fp8dist.RowwiseParallel(input_layouts=Replicate()),
+        "1": fp8dist.ColwiseParallel(output_layouts=Replicate()),
+    }
     parallelize_module(model, mesh["tp"], tied)
     for each in (model, unsharded):
         each[1].weight = each[0].weight

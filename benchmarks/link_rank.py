@@ -119,7 +119,8 @@ def main(folder: Path, rank: int) -> None:
         if run.reshard:
             steps[str(run)] = step
     for rate in plan["rates"]:
-        limit_rate(rate)
+        if rank == 0:
+            limit_rate(rate)
         turns = [{name: measure(step)[0] for name, step in steps.items()} for _ in range(plan["rounds"])]
         for name in steps:
             results[name]["seconds"][rate] = min(turn[name] for turn in turns)

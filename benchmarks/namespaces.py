@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 LINK = "fp8link"
+_QUEUE = "fp8queue"
 
 
 def _run(*command: str) -> None:
@@ -16,11 +17,12 @@ def _run(*command: str) -> None:
 @contextmanager
 def two_nodes() -> Iterator[list[str]]:
     """Yields the namespaces' names. The machine's own interfaces are not touched."""
-    names = [f"fp8dist-{os.getpid()}-{node}" for node in range(2)]
+    names = [f"slow-link-{os.getpid()}-{node}" for node in range(2)]
     with ExitStack() as cleanup:
         for name in names:
             _run("ip", "netns", "add", name)
-            cleanup.callback(_run, "ip", "netns", "delete", name)
+            # A failure here is printed, and does not cost the results.
+            cleanup.callback(subprocess.run, ["ip", "netns", "delete", name], check=False)
         _run(
             "ip", "-n", names[0], "link", "add", LINK, "type", "veth", "peer", "name", LINK, "netns", names[1]
         )
@@ -32,11 +34,20 @@ def two_nodes() -> Iterator[list[str]]:
 
 
 def limit_rate(megabits: float) -> None:
-    """From inside a namespace: limits what it sends."""
+    """From inside one namespace: limits both directions of the link together.
+
+    gloo sends both ways at once only by luck of timing, so a limit for each would reward the lucky.
+    """
+    if not Path("/sys/class/net", _QUEUE).exists():
+        _run("ip", "link", "add", "name", _QUEUE, "up", "type", "ifb")
+        _run("tc", "qdisc", "add", "dev", LINK, "clsact")
+        everything_to_the_queue = f"u32 match u32 0 0 action mirred egress redirect dev {_QUEUE}".split()
+        for direction in ("ingress", "egress"):
+            _run("tc", "filter", "add", "dev", LINK, direction, *everything_to_the_queue)
     # A bucket of a millisecond, so that pauses between collectives earn no credit to speak of.
     burst = max(int(megabits * 125), 4000)
     shape = ["rate", f"{megabits}mbit", "burst", str(burst), "limit", "20000000"]
-    _run("tc", "qdisc", "replace", "dev", LINK, "root", "tbf", *shape)
+    _run("tc", "qdisc", "replace", "dev", _QUEUE, "root", "tbf", *shape)
 
 
 def link_bytes() -> int:

@@ -14,7 +14,11 @@ clean_up() {
     kill "${launchers[@]}" 2>/dev/null || true
     wait
     for node in "${nodes[@]}"; do
-        ip netns delete "$node" 2>/dev/null || true
+        # A namespace is busy until its last process, such as wandb's, has gone.
+        for _ in {1..20}; do
+            [[ -e /run/netns/$node ]] || break
+            ip netns delete "$node" 2>/dev/null || sleep 0.5
+        done
     done
 }
 trap clean_up EXIT

@@ -13,6 +13,7 @@ from typing import Any
 
 from .build import resolve
 from .config import Config, load_config, settings, shipped_configs
+from .console import logging_to
 from .data import DataError, prepare
 from .errors import RunFailed, UserError
 
@@ -48,7 +49,9 @@ def _train(options: argparse.Namespace) -> None:
 
 def _prepare(options: argparse.Namespace) -> None:
     config: Config = resolve(options.config)
-    print(f"The data is ready. Its fingerprint is {prepare(config.data).fingerprint}.")
+    with logging_to(None, rank=0):
+        corpus = prepare(config.data)
+    print(f"The data is ready. Its fingerprint is {corpus.fingerprint}.")
 
 
 def _plan(options: argparse.Namespace) -> None:

@@ -20,6 +20,7 @@ def logging_to(path: Path | None, rank: int) -> Iterator[None]:
         handler = _LogFile(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T" if path else "%T"))
     logger = logging.getLogger(__package__)
+    level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logger.addHandler(handler)
@@ -27,5 +28,7 @@ def logging_to(path: Path | None, rank: int) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
         with suppress(OSError):  # On a full disk, this would hide the error that matters.
             handler.close()

@@ -17,7 +17,7 @@ from .run_directory import RunDirectory
 Rows = list[dict[str, Any]]
 
 _TENSORS = {"input": "input", "weight": "weight", "grad_output": "output gradient"}
-_MEASURES = {"amax": "amax", "underflow": "share that underflows", "saturated": "share that saturates"}
+_MEASURES = {"amax": "amax", "underflow": "underflow", "saturated": "saturation"}
 _SMALLEST_SHARE = 1e-6
 _MOST_LAYER_LABELS = 16
 
@@ -68,7 +68,7 @@ def loss_figure(names: Sequence[str], metrics: Sequence[Rows]) -> Figure:
     late.set_title("The second half")
     for axes in (whole, late):
         axes.set(xlabel="step", ylabel="loss")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         axes.grid(alpha=0.3)
     # A name is plain text. As a label it would vanish if it began with _, and be mathematics between $ signs.
     for text, name in zip(whole.legend(lines, ["run"] * len(lines)).get_texts(), names, strict=True):
@@ -80,7 +80,10 @@ def health_figure(name: str, rows: Rows) -> Figure:
     layers = list(dict.fromkeys(layer for row in rows for layer in row["layers"]))
     steps = [row["step"] for row in rows]
     figure = Figure(figsize=(12, 8), layout="constrained")
-    figure.suptitle(f"FP8 health of {name} (grey: zero or no value)", parse_math=False)
+    figure.suptitle(
+        f"FP8 health of {name} (underflow and saturation are shares of values; grey is zero or no value)",
+        parse_math=False,
+    )
     grid = figure.subplots(len(_MEASURES), len(_TENSORS), sharex=True, sharey=True)
     colors = matplotlib.colormaps["viridis"].with_extremes(bad="0.9")
     for line, (measure, meaning) in zip(grid, _MEASURES.items(), strict=True):
@@ -95,7 +98,7 @@ def health_figure(name: str, rows: Rows) -> Figure:
             if measure == "amax" and positive.size:
                 low, high = positive.min() / 1.1, positive.max() * 1.1
             image = axes.imshow(values, colors, LogNorm(low, high), aspect="auto", interpolation="nearest")
-            figure.colorbar(image, ax=axes)
+            figure.colorbar(image, ax=axes, format="%g")
             axes.set_title(f"{title}: {meaning}")
     # An odd stride, so that the labels do not all fall on the same one of a block's four layers.
     labelled = range(0, len(layers), (len(layers) - 1) // _MOST_LAYER_LABELS + 1 | 1)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 import fp8dist
 
@@ -18,12 +19,17 @@ def compute_gradients(model: nn.Module, tokens: Tensor, micro_batch: int) -> Ten
     if len(tokens) % micro_batch:
         raise ValueError(f"{len(tokens)} sequences do not split into micro-batches of {micro_batch}")
 
+    micro_batches = tokens.split(micro_batch)
+
     def loss_of(sequences: Tensor) -> Tensor:
+        is_first, is_last = sequences is micro_batches[0], sequences is micro_batches[-1]
+        if isinstance(model, FSDPModule) and is_first != is_last:
+            model.set_requires_all_reduce(is_last)  # Replicas, often on other nodes, are summed once a step.
         loss = next_token_loss(model, sequences)
         # A factor of exactly 1, or NaN: a non-finite loss always reaches the gradients and skips the update.
         return loss * (1 + 0 * loss.detach())
 
-    return fp8dist.accumulate_gradients(model, tokens.split(micro_batch), loss_of)
+    return fp8dist.accumulate_gradients(model, micro_batches, loss_of)
 
 
 def train_step(

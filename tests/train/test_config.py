@@ -10,6 +10,8 @@ from fp8dist_train.config import load_config, shipped_configs
 from fp8dist_train.errors import UserError
 from fp8dist_train.layout import choose_layout
 
+from .runs import tiny_arguments
+
 
 @pytest.mark.parametrize(
     ("name", "ranks", "parameters"),
@@ -111,3 +113,11 @@ def test_a_layout_covers_the_batch_exactly_or_is_refused(ranks, tp, replicate, b
         assert layout.ranks == ranks
         assert layout.micro_batch <= micro_batch
         assert batch % (layout.dp * layout.micro_batch) == 0
+
+
+def test_prepare_fills_the_cache_that_training_reads(tmp_path, capsys):
+    arguments = tiny_arguments(tmp_path / "run", training__steps=1)
+    assert main(["prepare", *arguments]) == 0
+    assert "Tokenising" in capsys.readouterr().out
+    assert main(["train", *arguments]) == 0
+    assert "Tokenising" not in capsys.readouterr().out

@@ -16,10 +16,10 @@ TP = {"parallelism__tp": 2}
 LAYOUTS = {
     "fsdp": (2, {"training__micro_batch": 2}),
     "fsdp-kept-gathered": (2, {"parallelism__reshard_after_forward": False}),
-    "replicated": (2, {"parallelism__dp_replicate": 2}),
+    "replicated": (2, {"parallelism__dp_replicate": 2, "training__micro_batch": 1}),
     "tp": (2, TP | {"training__activation_checkpointing": "feed_forward"}),
     "tp-whole-sequences": (2, TP | {"parallelism__sequence_parallel": False}),
-    "hsdp": (4, {"parallelism__dp_replicate": 2}),
+    "hsdp": (4, {"parallelism__dp_replicate": 2, "training__micro_batch": 1}),
     "fsdp-tp": (4, TP | {"training__activation_checkpointing": "full", "training__micro_batch": 2}),
 }
 COMMON = {

@@ -87,3 +87,9 @@ def test_reading_outcomes_a_step_late_changes_nothing(tmp_path):
         trainer.train(0)
     assert losses(tmp_path / "late") == losses(tmp_path / "prompt")
     assert saved_steps(tmp_path / "late") == ["4"]
+
+
+def test_a_fault_on_one_tensor_parallel_rank_is_named(tmp_path):
+    config = tiny_config(tmp_path / "run", parallelism__tp=2, training__activation_checkpointing="full")
+    run_on_ranks(2, train_with_step_3_poisoned, config, "blocks.1.feed_forward.gate_up")
+    check_only_step_3_was_skipped(tmp_path / "run", "the output of blocks.1.feed_forward.gate_up")

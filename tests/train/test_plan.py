@@ -75,3 +75,10 @@ def test_no_step_reads_a_value_on_the_host(recipe, tmp_path):
         tiny_config(tmp_path, float8__recipe=recipe, parallelism__tp=2, model__n_layers=1, **options)
     )
     assert plan.predict(config, 8, 4).calls["all-to-all"]
+
+
+def test_replicas_are_summed_once_however_many_micro_batches(tmp_path):
+    options = {"float8__recipe": "none", "parallelism__dp_replicate": 2, "training__global_batch": 32}
+    configs = (resolve(tiny_config(tmp_path, training__micro_batch=size, **options)) for size in (8, 1))
+    one, eight = (plan.predict(config, 4, 4).bytes_sent for config in configs)
+    assert (eight["all-reduce"], eight["reduce-scatter"]) == (one["all-reduce"], 8 * one["reduce-scatter"])

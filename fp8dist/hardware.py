@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,13 +12,38 @@ from torch import Tensor
 from .torch_internals import is_being_traced
 
 
+_stand_ins = {"meta"}
+
+
+@contextmanager
+def as_on_h100() -> Iterator[None]:
+    """For dry runs: fake CPU tensors take the CUDA path, as meta tensors always do."""
+    try:
+        _set_stand_ins({"meta", "cpu"})
+        yield
+    finally:
+        _set_stand_ins({"meta"})
+
+
+def _set_stand_ins(device_types: set[str]) -> None:
+    global _stand_ins
+    _stand_ins = device_types
+    for cached in (why_emulated, has_hopper_cublas, _runs_triton):
+        cached.cache_clear()
+
+
+def _stands_for_h100(device: torch.device) -> bool:
+    # With no GPU, a CUDA tensor can only be fake.
+    return device.type in _stand_ins or (device.type == "cuda" and not torch.cuda.is_available())
+
+
 @functools.cache
 def why_emulated(device: torch.device, blockwise: bool = False) -> str | None:
-    """None if `device` multiplies FP8 matrices itself. Meta and fake CUDA tensors stand for an H100."""
-    if device.type not in ("cuda", "meta"):
-        return f"{device.type} has no FP8 matrix units"
-    if device.type == "meta" or not torch.cuda.is_available():
+    """None if `device` multiplies FP8 matrices itself."""
+    if _stands_for_h100(device):
         return None
+    if device.type != "cuda":
+        return f"{device.type} has no FP8 matrix units"
     name = torch.cuda.get_device_name(device)
     if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 9):
         return f"{name} is not an NVIDIA GPU of compute capability 8.9 or later"
@@ -28,7 +55,7 @@ def why_emulated(device: torch.device, blockwise: bool = False) -> str | None:
 @functools.cache
 def has_hopper_cublas(device: torch.device) -> bool:
     """Whether cuBLASLt takes rowwise and blockwise scales here."""
-    if device.type == "meta" or not torch.cuda.is_available():
+    if device.type != "cuda" or _stands_for_h100(device):
         return True
     cuda = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
     return torch.cuda.get_device_capability(device)[0] == 9 and cuda >= (12, 9)

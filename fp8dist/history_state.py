@@ -1,5 +1,6 @@
 """Takes the delayed recipe's histories into and out of a checkpoint."""
 
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -10,7 +11,7 @@ from .conversion import float8_layers
 from .history import AmaxHistory, roll
 from .torch_internals import bookkeeping
 
-_WORLD_SIZE = "world_size"
+_LAYOUT = "layout"
 
 
 def history_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -18,8 +19,8 @@ def history_state_dict(model: nn.Module) -> dict[str, Tensor]:
     histories = _histories(model)
     if not histories:
         return {}
-    state = {_WORLD_SIZE: torch.tensor(_world_size())}
-    with bookkeeping(state[_WORLD_SIZE]):
+    state = {_LAYOUT: torch.tensor(_layout(model))}
+    with bookkeeping(state[_LAYOUT]):
         # The next forward pass would do the same, and then finds nothing left to do.
         for device in dict.fromkeys(device for _, device in histories.values()):
             roll([history for history, its_device in histories.values() if its_device == device], device)
@@ -31,7 +32,7 @@ def load_history_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
     histories = _histories(model)
     expected = {key: (2, history.settings.length) for key, (history, _) in histories.items()}
     if histories:
-        expected[_WORLD_SIZE] = ()  # type: ignore[assignment]
+        expected[_LAYOUT] = ()  # type: ignore[assignment]
     for key in expected.keys() | state.keys():
         shape = tuple(state[key].shape) if key in state else None
         if shape != expected.get(key):
@@ -40,7 +41,7 @@ def load_history_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
                 f"got {shape} (None means absent)"
             )
     # A rank's gradients grow as its share of the batch shrinks, and would saturate under the old scales.
-    trusted = not histories or int(state[_WORLD_SIZE]) == _world_size()
+    trusted = not histories or int(state[_LAYOUT]) == _layout(model)
     for key, (history, device) in histories.items():
         with bookkeeping(state[key]):
             history.load(state[key], device, trusted)
@@ -54,5 +55,8 @@ def _histories(model: nn.Module) -> dict[str, tuple[AmaxHistory, torch.device]]:
     }
 
 
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+def _layout(model: nn.Module) -> int:
+    """A number that changes with the arrangement of the ranks."""
+    meshes = {layer.history.mesh for layer in float8_layers(model).values() if layer.history is not None}
+    shapes = sorted((mesh.shape, mesh.mesh_dim_names or ()) for mesh in meshes if mesh is not None)
+    return zlib.crc32(repr((dist.get_world_size() if dist.is_initialized() else 1, shapes)).encode())

@@ -13,7 +13,8 @@ from .conversion import float8_layers
 from .health import record_health
 from .linear import Float8Linear
 from .operands import grid_shape
-from .reference import scale_for
+from .recipe import E4M3
+from .reference import FP8_MAX, scale_for
 from .tensor import Float8Tensor, to_float8
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -115,9 +116,10 @@ class FrozenLinear(Float8Linear):
         else:
             weight = data.to(device, self.weight.dtype)
         self.weight = _frozen(self, weight)
-        self.set_input_scale(
-            None if input_scale is None else input_scale.to(device, torch.float32, copy=True)
-        )
+        if input_scale is not None:
+            # The kernels take only powers of two, which a file from elsewhere may not hold.
+            input_scale = scale_for(input_scale.to(device, torch.float32).view(1, 1) * FP8_MAX[E4M3], E4M3)
+        self.set_input_scale(input_scale)
 
 
 def _frozen(layer: Float8Linear, weight: Tensor) -> nn.Parameter:

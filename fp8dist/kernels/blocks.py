@@ -30,6 +30,9 @@ def tile_indices(first, size, BLOCK: tl.constexpr, SIDE: tl.constexpr):
     """Along one axis: the tiles that a block touches, and how many tiles there are."""
     if SIDE == 0:
         indices, count = tl.zeros([1], tl.int32), 1
+    elif SIDE == 1:
+        # Without the division, the compiler knows the alignment and loads scales as vectors.
+        indices, count = first + tl.arange(0, BLOCK), size
     elif SIDE >= BLOCK:
         indices, count = first // SIDE + tl.zeros([1], tl.int32), tl.cdiv(size, SIDE)
     else:
@@ -43,6 +46,21 @@ def tile_offsets(values, row, column, rows, columns, TILE_ROWS: tl.constexpr, TI
     down, grid_rows = tile_indices(row, rows, values.shape[0], TILE_ROWS)
     across, grid_columns = tile_indices(column, columns, values.shape[1], TILE_COLUMNS)
     return element_offsets(down[:, None], across[None, :], grid_columns, grid_columns, grid_rows)
+
+
+@triton.jit
+def load_tiles(grid, values, row, column, rows, columns, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr):
+    """The entries of `grid` for the tiles of the block `values`; zero outside the matrix."""
+    if TILE_ROWS == 0 and TILE_COLUMNS == 0:
+        entries = tl.load(grid) + tl.zeros([1, 1], grid.dtype.element_ty)
+    elif TILE_ROWS == 1 and TILE_COLUMNS == 0:
+        # Loaded as a vector: a column of one would be loaded entry by entry.
+        down = row + tl.arange(0, values.shape[0])
+        entries = tl.load(grid + down, down < rows, other=0)[:, None]
+    else:
+        tiles, inside = tile_offsets(values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
+        entries = tl.load(grid + tiles, inside, other=0)
+    return entries
 
 
 @triton.jit
@@ -75,8 +93,8 @@ def load_block(
     offsets, inside = element_offsets(down[:, None], across[None, :], row_stride, columns, rows)
     values = tl.load(data + offsets, inside, other=0.0).to(tl.float32)
     if scale is not None:
-        tiles, tile_inside = tile_offsets(values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
-        bits = times_tiles(values, tl.load(scale + tiles, tile_inside, other=0.0)).to(tl.int32, bitcast=True)
+        scales = load_tiles(scale, values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
+        bits = times_tiles(values, scales).to(tl.int32, bitcast=True)
         # The largest floats round up to 2 ** 128: step back from inf.
         bits -= ((bits & 0x7FFFFFFF) == INF_BITS).to(tl.int32)
         values = tl.where(inside, bits.to(tl.float32, bitcast=True), 0.0)

@@ -31,6 +31,7 @@ from .blocks import (
     element_offsets,
     inverse_rms,
     load_block,
+    load_tiles,
     split_gate_and_up,
     store_block,
     tile_offsets,
@@ -74,6 +75,16 @@ def _scale_for(amax_bits, FP8_MAX: tl.constexpr, POWER_OF_TWO: tl.constexpr):
 
 
 @triton.jit
+def _reciprocal(scales, POWER_OF_TWO: tl.constexpr):
+    if POWER_OF_TWO:
+        # Negates the exponent. The maximum takes inf to zero.
+        result = tl.maximum(0x7F000000 - scales.to(tl.int32, bitcast=True), 0).to(tl.float32, bitcast=True)
+    else:
+        result = tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)
+    return result
+
+
+@triton.jit
 def _emit(
     values,
     row,
@@ -99,18 +110,18 @@ def _emit(
         tl.atomic_max(amax + tiles, _amax_bits(values, TILE_ROWS, TILE_COLUMNS), inside, sem="relaxed")
     else:
         if SCALE_IS_GIVEN:
-            scales = tl.load(scale + tiles, inside, other=1.0)
+            scales = load_tiles(scale, values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
         else:
             if amax is None:
                 amax_bits = _amax_bits(values, TILE_ROWS, TILE_COLUMNS)
             else:
-                amax_bits = tl.load(amax + tiles, inside, other=0)
+                amax_bits = load_tiles(amax, values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
             FP8_MAX: tl.constexpr = 448.0 if data.dtype.element_ty == tl.float8e4nv else 57344.0
             scales = _scale_for(amax_bits, FP8_MAX, POWER_OF_TWO)
             # The block at a tile's corner writes its scale.
             is_corner = ((TILE_ROWS != 0) | (row == 0)) & ((TILE_COLUMNS != 0) | (column == 0))
             tl.store(scale + tiles, scales, inside & is_corner)
-        scaled = times_tiles(values, tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales))
+        scaled = times_tiles(values, _reciprocal(scales, POWER_OF_TWO))
         if SCALE_IS_GIVEN:
             # The conversion saturates, which would hide an inf.
             scaled -= values - values

@@ -66,7 +66,7 @@ def test_a_history_resumes_bit_for_bit():
 def test_on_another_number_of_ranks_the_first_step_uses_the_current_amax():
     layer, resumed = (Float8Linear(2, 2, recipe=delayed(length=2, margin=0)) for _ in range(2))
     step(layer, 448.0)
-    load_history_state_dict(resumed, history_state_dict(layer) | {"world_size": torch.tensor(4)})
+    load_history_state_dict(resumed, history_state_dict(layer) | {"layout": torch.tensor(4)})
     assert [step(resumed, 7.0), step(resumed, 7.0)] == [1 / 64, 1]
 
 

@@ -240,7 +240,7 @@ def evaluation(mode_name):
             expected = step(unsharded, x * 3**index)
             assert torch.equal(output, expected["output"])
             assert_close(step(model, x * 3**index), expected, 1e-4)
-        assert_close(*({**fp8dist.history_state_dict(m), "world_size": x} for m in (model, unsharded)), 1e-6)
+        assert_close(*({**fp8dist.history_state_dict(m), "layout": x} for m in (model, unsharded)), 1e-6)
 
 
 # On one rank, FSDP itself raises if its first forward pass is in inference mode.

@@ -101,6 +101,7 @@ def _write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], file_byt
             WEIGHTS_FILE if len(written) == 1 else f"model-{number + 1:05}-of-{len(written):05}.safetensors"
         )
         (folder / str(number)).rename(folder / file)
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors leaves it unreadable to others.
         weight_map |= dict.fromkeys(names, file)
     if len(written) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}

@@ -1,11 +1,13 @@
 """A dry run: rank 0's real step, on fake tensors and a fake process group."""
 
 from collections import Counter
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+
+from fp8dist.hardware import as_on_h100
 
 from .build import build_model, distribute, optimizer_for
 from .config import Config
@@ -68,16 +70,18 @@ def _measure(model: Llama, optimizer: Optimizer, config: Config, layout: Layout)
 
 
 def predict(config: Config, ranks: int, ranks_per_node: int) -> StepCost:
+    """For H100s, unless the config asks for a CPU."""
     layout = choose_layout(config, ranks)
+    on_gpu = config.training.device != "cpu"
     training = config.training.model_copy(update={"compile": False})
-    if training.compute_dtype == "auto" and training.device != "cpu":
+    if on_gpu and training.compute_dtype == "auto":
         training.compute_dtype = "bfloat16"
     config = config.model_copy(update={"training": training})
+    fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
     init_fake_process_group(ranks)
     try:
-        return measure_step(
-            config, layout, min(ranks, ranks_per_node), FakeTensorMode(allow_non_fake_inputs=True)
-        )
+        with as_on_h100() if on_gpu else nullcontext():
+            return measure_step(config, layout, min(ranks, ranks_per_node), fake_tensors)
     finally:
         dist.destroy_process_group()
 
@@ -104,7 +108,7 @@ def report(config: Config, ranks: int, ranks_per_node: int) -> str:
             "",
             *(f"{label:<24}" + "".join(f"{cell:>14}" for cell in cells) for label, cells in rows.items()),
             "",
-            "Memory counts the tensors of an uncompiled step, with the temporaries of FP8 emulation.",
+            "Memory counts the tensors of an uncompiled step.",
             "Leave room for the CUDA context, NCCL's buffers and the allocator's slack.",
         ]
     )

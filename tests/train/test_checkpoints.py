@@ -18,6 +18,7 @@ from torch.multiprocessing import ProcessExitedException
 import fp8dist
 from fp8dist_train import checkpoint_files, checkpoints
 from fp8dist_train.errors import RunFailed, UserError
+from fp8dist_train.export import export
 from fp8dist_train.session import open_run, train
 from tests.ranks import run_on_ranks
 
@@ -302,3 +303,26 @@ def test_pytorchs_own_tools_open_a_checkpoint(run_dir, tmp_path):
     with open_run(tiny_config(run_dir)) as (trainer, _):
         for name, values in trainer.model.state_dict().items():
             assert torch.equal(whole[f"model.{name}"], values)
+
+
+def test_a_checkpoint_of_format_1_still_opens(tmp_path):
+    """The fixture was written by two ranks under release 0.1. Never write it again: add one for a new format."""
+    run_dir = Path(shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "run"))
+    expected = json.loads((run_dir / "expected.json").read_text())
+    options = {key.replace(".", "__"): value for key, value in expected["settings"].items()}
+    config = tiny_config(run_dir, run__allow_data_change=True, **options)
+    with open_run(config) as (trainer, step):
+        assert step == 2
+        sums = {
+            name: values.double().abs().sum().item()
+            for name, values in trainer.checkpoints.state.tensors().items()
+        }
+        assert {name: sums[name] for name in expected["sums"]} == pytest.approx(expected["sums"], rel=1e-9)
+        trainer.train(step)
+    export(run_dir, tmp_path / "out", step=2)
+    import transformers  # Not at the top, where every rank of the other tests would pay for it.
+
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(
+        torch.tensor([[1, 2, 3]])
+    ).logits
+    assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)

@@ -71,6 +71,7 @@ def test_the_command_compares_with_and_without_fp8(capsys):
 def test_no_step_reads_a_value_on_the_host(recipe, tmp_path):
     # A fake tensor raises when asked for its value.
     options = {"float8__head": True, "float8__reduce_scatter": True, "optimizer__name": "adamw_bf16"}
+    options |= {"training__device": "cuda", "float8__save_swiglu": True}
     config = resolve(
         tiny_config(tmp_path, float8__recipe=recipe, parallelism__tp=2, model__n_layers=1, **options)
     )

@@ -54,9 +54,12 @@ def load_tiles(grid, values, row, column, rows, columns, TILE_ROWS: tl.constexpr
     if TILE_ROWS == 0 and TILE_COLUMNS == 0:
         entries = tl.load(grid) + tl.zeros([1, 1], grid.dtype.element_ty)
     elif TILE_ROWS == 1 and TILE_COLUMNS == 0:
-        # Loaded as a vector: a column of one would be loaded entry by entry.
+        # In one dimension first, or the compiler loads entry by entry.
         down = row + tl.arange(0, values.shape[0])
         entries = tl.load(grid + down, down < rows, other=0)[:, None]
+    elif TILE_ROWS == 0 and TILE_COLUMNS == 1:
+        across = column + tl.arange(0, values.shape[1])
+        entries = tl.load(grid + across, across < columns, other=0)[None, :]
     else:
         tiles, inside = tile_offsets(values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
         entries = tl.load(grid + tiles, inside, other=0)

@@ -306,7 +306,7 @@ def test_pytorchs_own_tools_open_a_checkpoint(run_dir, tmp_path):
 
 
 def test_a_checkpoint_of_format_1_still_opens(tmp_path):
-    """The fixture was written by two ranks under release 0.1. Never write it again: add one for a new format."""
+    """Two ranks wrote the fixture under release 0.1. Leave it as it is, and add one for a new format."""
     run_dir = Path(shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "run"))
     expected = json.loads((run_dir / "expected.json").read_text())
     options = {key.replace(".", "__"): value for key, value in expected["settings"].items()}

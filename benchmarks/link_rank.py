@@ -1,6 +1,7 @@
 """One rank of the slow-link benchmark. `benchmarks.slow_link` starts it inside a network namespace."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -121,7 +122,8 @@ def main(folder: Path, rank: int) -> None:
     for rate in plan["rates"]:
         if rank == 0:
             limit_rate(rate)
-        turns = [{name: measure(step)[0] for name, step in steps.items()} for _ in range(plan["rounds"])]
+        rounds = min(plan["rounds"], math.ceil(rate / 25))  # a slow step is long, and varies little
+        turns = [{name: measure(step)[0] for name, step in steps.items()} for _ in range(rounds)]
         for name in steps:
             results[name]["seconds"][rate] = min(turn[name] for turn in turns)
         if rank == 0:

@@ -106,8 +106,8 @@ def bytes_between_nodes(shape: dict[str, int]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["bytes", "rates", "nodes"])
-    parser.add_argument("--rates", type=float, nargs="+", default=[20, 100, 500, 2500, 10000], help="Mbit/s")
-    parser.add_argument("--rounds", type=int, default=3, help="the fastest of these counts")
+    parser.add_argument("--rates", type=float, nargs="+", default=[10, 100, 500, 2500, 10000], help="Mbit/s")
+    parser.add_argument("--rounds", type=int, default=5, help="at most; the fastest counts")
     parser.add_argument("--small", action="store_true", help="one block, to check the benchmark")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/slow_link.json"))
     args = parser.parse_args()

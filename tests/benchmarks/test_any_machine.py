@@ -35,6 +35,7 @@ def test_saved_bytes():
     # In bf16: four feed-forward activations; the norms' inputs and outputs, q, attention's output; k and v.
     assert saved / (8 * 2048) == pytest.approx(2 * (4 * 8192 + 6 * 2048 + 2 * 512), rel=0.01)
     assert memory.saved_bytes_per_block(OURS, SHAPE, TOKENS) < 0.75 * saved
+    assert memory.saved_bytes_per_block(dataclasses.replace(OURS, lean=True), SHAPE, TOKENS) < saved / 2
 
 
 @needs_triton

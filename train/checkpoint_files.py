@@ -7,6 +7,7 @@ says the same in JSON, and adds a checksum for each chunk and one for itself.
 import io
 import json
 import re
+import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -114,7 +115,9 @@ def write_checkpoint(
         )
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise UserError(f"Rank {rank} could not write to {folder}: {cause!r}") from None
+        # torch.save reports a full disk as an "unexpected pos".
+        free = shutil.disk_usage(next(parent for parent in folder.parents if parent.exists())).free / 2**30
+        raise UserError(f"Rank {rank} could not write to {folder} ({free:.1f} GiB free): {cause!r}") from None
     checksums = team.gather(
         {name: (shard.offsets, _values_checksum(shard.values)) for name, shard in shards.items()}
     )

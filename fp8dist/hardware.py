@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .torch_internals import is_being_traced
-
+from .torch_internals import has_no_data, is_being_traced
 
 _stand_ins = {"meta"}
 
@@ -70,7 +69,16 @@ def multiplies_fp8(device: torch.device, blockwise: bool) -> bool:
 
 def uses_kernels(tensor: Tensor) -> bool:
     """Whether work on `tensor` goes to the Triton kernels. A compiler gets plain operations instead."""
-    return _runs_triton(tensor.device) and not is_being_traced(tensor)
+    if not _runs_triton(tensor.device) or is_being_traced(tensor):
+        return False
+    # A wrapper subclass has no memory of its own for a kernel to read.
+    return type(tensor) in (Tensor, nn.Parameter) or has_no_data(tensor)
+
+
+def used_on_this_stream(tensor: Tensor) -> None:
+    """For a tensor that FSDP's copy-in stream allocated, and might otherwise reuse too soon."""
+    if tensor.is_cuda and not has_no_data(tensor):
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .amax import max_across_ranks, mesh_groups
+from .hardware import used_on_this_stream
 from .operands import Quantized, Source, Target, stored
 from .quantize import quantize_both_ways
 from .recipe import WHOLE, Recipe
@@ -81,6 +82,8 @@ class AmaxHistory:
                 # The only wait for the device: once, after the first step.
                 self._is_filled[row] = has_no_data(table) or bool(table[row, 1] > 0)
             scale = self._scales[row] if self._is_filled[row] else None
+            if scale is not None and self.is_rolled_by_fsdp:
+                used_on_this_stream(scale)
             observed = table[row : row + 1, :1] if records else None
         straight = straight and straight._replace(scale=scale, observed=observed)
         flipped = flipped and flipped._replace(scale=scale, observed=observed)

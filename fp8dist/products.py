@@ -10,9 +10,9 @@ from torch.autograd.function import once_differentiable
 from .caster import Caster
 from .matmul import matmul, right_operand, without_autocast
 from .operands import Gated, Quantized, Source, Target, as_matrix, rounded
-from .quantize import quantize_transposed
+from .quantize import quantize_transposed, row_major
 from .tensor import Float8Tensor, matrix_of, plain
-from .torch_internals import with_shape
+from .torch_internals import is_being_traced, with_shape
 
 
 class LinearProducts(torch.autograd.Function):
@@ -43,7 +43,7 @@ class LinearProducts(torch.autograd.Function):
             kept_input = (x.data, x.scale) if origin is None else (origin.data, origin.scale)
         # A high-precision weight is cast again in backward: keeping its bytes would cost memory,
         # and backward needs them transposed anyway.
-        kept_weight = weight if isinstance(weight_source, Tensor) else w.data
+        kept_weight = weight_source if isinstance(weight_source, Tensor) else w.data
         ctx.save_for_backward(*kept_input, *((kept_weight, w.scale) if needs_input_grad else (None, None)))
         ctx.caster, ctx.dtype, ctx.weight_dtype = caster, dtype, weight.dtype
         ctx.input_shape, ctx.input_tile, ctx.weight_tile = input.shape, x.tile, w.tile
@@ -65,6 +65,8 @@ class LinearProducts(torch.autograd.Function):
         g, g_t = caster.gradient(matrix_of(grad), for_input, for_weight)
 
         if g and w_t:
+            if weight.itemsize == 1 and is_being_traced(weight) and w_t.data.stride(1) != 1:
+                w_t = w_t._replace(data=_transposed_after(w_t.data.t(), g.scale))
             grad_input = with_shape(matmul(g, w_t, ctx.dtype), ctx.input_shape)
         if g_t and x_t:
             grad_weight = matmul(g_t, x_t, ctx.weight_dtype)
@@ -107,6 +109,17 @@ class CastGradient(torch.autograd.Function):
         # The layer will sum the FP8 gradient for its bias. This adds what the cast took away.
         rounding = column_sums(grad) - column_sums(cast) if ctx.needs_input_grad[1] else None
         return cast, rounding, None
+
+
+# A compiler would transpose in forward and keep the copy, which FSDP cannot free. Waiting for a tensor
+# that only backward has prevents that.
+@torch.library.custom_op("fp8dist::transposed_after", mutates_args=())
+def _transposed_after(data: Tensor, awaited: Tensor) -> Tensor:
+    flipped = row_major(data.t())
+    return flipped.clone() if flipped.data_ptr() == data.data_ptr() else flipped
+
+
+_transposed_after.register_fake(lambda data, awaited: data.new_empty(data.shape[::-1]))
 
 
 def column_sums(grad: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def quantize(matrix: Tensor, target: Target) -> Quantized:
     scaled = _times_tiles(matrix, scale.reciprocal(), target.tile)
     if target.scale is not None and target.may_saturate:
         limit = FP8_MAX[target.dtype]
-        # Saturating would hide an inf, so it becomes NaN: inf - inf. Subtracting +0 keeps a zero's sign.
+        # Saturating would hide an inf, so it becomes NaN.
         scaled = scaled.clamp_(-limit, limit).sub_(_zero_or_nan(matrix))
     return Quantized(scaled.to(target.dtype), scale, target.tile)
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .dtensors import map_local
+from .distributed.shard import local_shard
+from .dtensors import map_local, waited
 from .matmul import matmul_any_tiles
 from .operands import Gated, Quantized, Target, as_matrix
 from .quantize import dequantize, quantize
@@ -111,12 +112,14 @@ def to_float8(tensor: Tensor, cast: Cast | Recipe | str = "rowwise") -> Float8Te
 
 def matrix_of(tensor: Tensor) -> Tensor | Quantized:
     """Either kind of tensor as the source of a cast."""
-    return tensor.matrix() if isinstance(tensor, Float8Tensor) else as_matrix(tensor)
+    return tensor.matrix() if isinstance(tensor, Float8Tensor) else as_matrix(plain(tensor))
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The values of either kind of tensor, outside autograd."""
-    return _values(tensor) if isinstance(tensor, Float8Tensor) else tensor
+    """The values of a local tensor, with no subclass around them. For use outside autograd."""
+    if type(tensor) is Tensor:
+        return tensor
+    return _values(tensor) if isinstance(tensor, Float8Tensor) else local_shard(waited(tensor))
 
 
 class _ToFloat8(torch.autograd.Function):

@@ -101,6 +101,10 @@ class ShardedParameter(NamedTuple):
         return [self.fsdp_param._module_info.module, *self.fsdp_param._module_info.shared_modules]
 
     @property
+    def names_in_owners(self) -> list[str]:
+        return [self.fsdp_param._module_info.param_name, *self.fsdp_param._module_info.shared_param_names]
+
+    @property
     def name(self) -> str:
         return self.fsdp_param._param_fqn
 

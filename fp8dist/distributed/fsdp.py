@@ -49,8 +49,9 @@ def _plan_gathers(unit: nn.Module) -> None:
     batches: dict[Any, ScaleBatch] = {}
     # One fully_shard call can take several modules, which then share their parameters' list.
     for sharded, member in {p: each for each in units for p in sharded_parameters(each)}.items():
-        layers = [owner for owner in sharded.owners if isinstance(owner, Float8Linear)]
-        if layers and sharded.parameter.dim() == 2:
+        uses = zip(sharded.owners, sharded.names_in_owners, strict=True)
+        layers = [owner for owner, name in uses if isinstance(owner, Float8Linear) and name == "weight"]
+        if layers:
             batch = batches.setdefault(sharded.shard_group, ScaleBatch(sharded.shard_group))
             _plan_gather(sharded, layers, member, batch)
     for batch in batches.values():

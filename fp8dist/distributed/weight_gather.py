@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import reference
+from ..hardware import used_on_this_stream
 from ..history import AmaxHistory, roll
 from ..linear import Float8Linear
 from ..operands import Target, grid_shape, rounded
 from ..quantize import quantize, tile_amax
 from ..recipe import E4M3, Tile
 from ..tensor import Float8Tensor
-from ..torch_internals import ShardedParameter, bookkeeping, copy_each, fsdp_has_run, in_backward
+from ..torch_internals import ShardedParameter, bookkeeping, copy_each, fsdp_has_run, in_backward, version_of
 from .shard import local_shard
 
 
@@ -34,6 +35,7 @@ class WeightGather:
         self.scale: Tensor | None = None
         self.is_fresh = False
         self.held: tuple[Tensor, Tensor] | None = None
+        self.held_version = 0
 
     def shard_amax(self) -> tuple[int, Tensor]:
         """The amax of this rank's part of each tile that it touches, and the first such tile's index."""
@@ -47,7 +49,8 @@ class WeightGather:
         return self.start // side, reference.tile_amax(amax, (side, 1) if self.dim == 0 else (1, side))
 
     def cast(self, shard: Tensor) -> tuple[Tensor, Tensor]:
-        if self.held is not None:
+        version = version_of(self.sharded.parameter)
+        if self.held is not None and (version == self.held_version or in_backward()):
             return self.held
         if self.scale is None or not (self.is_fresh or in_backward()):
             self.batch.refresh(self.unit, shard)
@@ -64,12 +67,13 @@ class WeightGather:
         # gloo refuses FP8 dtypes.
         result = padded(cast.data.view(torch.uint8), self.sharded.padded_shard_shape), self.scale
         if self.layer.holds_shard:
-            self.held = result
+            self.held, self.held_version = result, version
         return result
 
     def unpack(
         self, scale: Tensor, gathered: Tensor, dtype: torch.dtype, out: Tensor | None
     ) -> Tensor | None:
+        used_on_this_stream(scale)
         if out is None:
             with bookkeeping(gathered):
                 scale = scale.clone()
@@ -88,15 +92,17 @@ class ScaleBatch:
         self.gathers: list[WeightGather] = []
         self.histories: list[AmaxHistory] = []
         # True in a forward pass whose end will be seen.
-        self.is_in_pass = False
+        self.is_in_pass = self.has_rolled = False
 
     def set_in_pass(self, is_in_pass: bool) -> None:
-        self.is_in_pass = is_in_pass
+        self.is_in_pass, self.has_rolled = is_in_pass, False
         for gather in self.gathers:
             gather.is_fresh = False
 
     def refresh(self, unit: nn.Module, like: Tensor) -> None:
-        gathers, histories = self.gathers, self.histories
+        # Later in a pass, casts on the compute stream are writing to the histories.
+        gathers, histories = self.gathers, [] if self.has_rolled else self.histories
+        self.has_rolled = self.is_in_pass
         if not self.is_in_pass:
             # Nothing would discard unused scales, so compute only those about to be used.
             gathers = [gather for gather in gathers if gather.unit is unit]

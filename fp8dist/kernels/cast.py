@@ -124,7 +124,8 @@ def _emit(
         scaled = times_tiles(values, _reciprocal(scales, POWER_OF_TWO))
         if SCALE_IS_GIVEN:
             # The conversion saturates, which would hide an inf.
-            scaled -= values - values
+            is_finite = (values.to(tl.int32, bitcast=True) & INF_BITS) != INF_BITS
+            scaled = tl.where(is_finite, scaled, float("nan"))
         store_block(data, scaled, row_stride, row, column, rows, columns)
 
 

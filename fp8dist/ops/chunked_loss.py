@@ -11,7 +11,7 @@ from ..hardware import uses_kernels
 from ..matmul import matmul, right_operand
 from ..operands import Quantized, Target
 from ..quantize import quantize, quantize_both_ways, row_major
-from ..recipe import Cast, Recipe
+from ..recipe import E5M2, Cast, Recipe
 from ..torch_internals import assert_on_device
 
 IGNORE_INDEX = -100
@@ -101,6 +101,9 @@ class _Float8Products:
 
     def backward(self, grad: Tensor, hidden_grad: Tensor | None, weight_grad: Tensor | None) -> None:
         cast, for_hidden, for_weight = self.recipe.grad_output, None, None
+        if cast.tile[1] is None:
+            # Beside the target's -1, e4m3 would flush a large vocabulary's whole tail to zero.
+            cast = Cast(E5M2, cast.tile)
         if hidden_grad is not None:
             for_hidden = _target(cast, self.weight_fold)
         if weight_grad is not None and self.recipe.high_precision_weight_grad:

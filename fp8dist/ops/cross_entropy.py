@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from ..dtensors import from_local, to_local, waited
 from ..matmul import autocast_dtype, without_autocast
 from ..recipe import E4M3, E5M2, Cast, Recipe, recipe_name, resolve_recipe
-from ..torch_internals import process_group_named
+from ..torch_internals import fsdp_unit_of, process_group_named, sharded_parameters
 from .chunked_loss import IGNORE_INDEX, summed_loss
 
 
@@ -36,6 +36,7 @@ class CrossEntropyHead(nn.Module):
         if min(dim, vocab_size, chunk_tokens) < 1:
             raise ValueError(f"sizes must be positive, got {dim=}, {vocab_size=}, {chunk_tokens=}")
         self.chunk_tokens = chunk_tokens
+        self._not_a_shard: int | None = None
         self.recipe = None if recipe is None else resolve_recipe(recipe)
         self.weight = nn.Parameter(torch.empty(vocab_size, dim, device=device, dtype=dtype))
         self.reset_parameters()
@@ -43,6 +44,16 @@ class CrossEntropyHead(nn.Module):
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.weight.shape[1])  # as nn.Linear
         nn.init.uniform_(self.weight, -bound, bound)
+
+    def _holds_fsdp_shard(self) -> bool:
+        """Such a shard looks like a part of the vocabulary, but the other ranks have other tokens."""
+        if not isinstance(self.weight, DTensor) or self._not_a_shard == id(self.weight):
+            return False
+        unit = fsdp_unit_of(self)
+        if unit is not None and any(p.parameter is self.weight for p in sharded_parameters(unit)):
+            return True
+        self._not_a_shard = id(self.weight)
+        return False
 
     def extra_repr(self) -> str:
         vocab_size, dim = self.weight.shape
@@ -61,6 +72,10 @@ class CrossEntropyHead(nn.Module):
         if targets is not None and targets.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"targets must be int64 or int32 token ids, got {targets.dtype}")
 
+        if not torch.compiler.is_compiling() and self._holds_fsdp_shard():
+            raise TypeError(
+                "the head's weight is an FSDP shard: call the module that was passed to fully_shard"
+            )
         mesh = self.weight.device_mesh if _splits_vocabulary(self.weight) else None  # type: ignore[attr-defined]
         if mesh is None:
             whole_hidden, weight, first_token = _whole(hidden), _whole(self.weight), 0

@@ -1,10 +1,15 @@
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.compile_fx import compile_fx
 from torch.utils.checkpoint import checkpoint
 
 import fp8dist
+from fp8dist.recipe import E4M3
 
 from .helpers import RECIPES, add_cast_hooks, assert_close, converted, each_recipe, mlp, run
 
@@ -108,3 +113,32 @@ def test_inductor_on_a_gpu(recipe):
     linear = nn.Linear(512, 384, device="cuda")
     eager, model = converted(linear, recipe), converted(linear, recipe)
     assert compare_steps(eager, model, "inductor", [(2, 100, 512)] * 3, tolerance=5e-3, device="cuda") == 1
+
+
+@each_recipe
+def test_inductor_keeps_neither_a_weight_nor_what_is_saved_in_fp8(recipe):
+    """On the hardware path, with weights as FSDP gathers them. Only the partitioner runs."""
+    tokens, kept = 1000, []
+    layers = [fp8dist.ops.RMSNorm(512), nn.Linear(512, 3072), fp8dist.ops.SwiGLU(True), nn.Linear(1536, 512)]
+    model = fp8dist.convert(nn.Sequential(*layers), recipe).bfloat16()
+    for layer in model[1::2]:
+        layer.weight = nn.Parameter(fp8dist.to_float8(layer.weight.detach(), layer.recipe.weight))
+
+    def record(graph, inputs, **options):
+        for node in graph.graph.output_node().args[0][1:]:
+            while getattr(node.target, "is_view", False):
+                node = node.args[0]
+            if node.op != "placeholder":
+                kept.append(node.meta["val"])
+        raise InterruptedError
+
+    compiled = torch.compile(model, backend=partial(compile_fx, inner_compile=record), fullgraph=True)
+    with (
+        mock.patch("fp8dist.matmul.multiplies_fp8", return_value=True),
+        torch.compiler.config.patch(force_disable_caches=True),
+        pytest.raises(Exception, match="InterruptedError"),
+    ):
+        compiled(torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=True))
+    large = [value for value in kept if value.numel() >= 512 * 1536]
+    assert [(value.shape[0], value.dtype) for value in large if value.shape[-1] == 3072] == [(tokens, E4M3)]
+    assert all(tokens in value.shape for value in large)

@@ -244,3 +244,14 @@ def test_on_a_gpu(recipe):
     compare_kernels_with_definition(torch.bfloat16, "cuda")
     case = problem((1000,), 256, 5001, 384, torch.bfloat16, recipe, "cuda")
     assert_near(results(*case), exact(*case), 0.09 if recipe else 0.01)
+
+
+def test_fp8_keeps_the_tail_of_a_large_vocabulary():
+    """With rows that share a component, lost probability shows in the hidden gradient."""
+    weight, hidden = 0.1 * (torch.randn(128256, 16) + 3 * torch.randn(16)), 4 * torch.randn(16, 16)
+    targets, grads = torch.randint(128256, (16,)), []
+    for recipe in (None, "rowwise"):
+        head = CrossEntropyHead(16, 128256, recipe=recipe)
+        head.weight.data.copy_(weight)
+        grads += torch.autograd.grad(head(hidden.requires_grad_(), targets), hidden)
+    assert (grads[1] - grads[0]).norm() < 0.15 * grads[0].norm()

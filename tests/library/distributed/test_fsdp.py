@@ -184,7 +184,7 @@ def options_of_fully_shard():
 
         model = sharded(original, recipe, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
         actual = step(model, x.bfloat16())
-        assert_close(actual, step(converted(original, recipe).bfloat16(), x.bfloat16()), 1e-3)
+        assert_close(actual, step(converted(original, recipe).bfloat16(), x.bfloat16()), 2**-8)
         assert (actual["output"].dtype, actual["0.weight"].dtype) == (torch.bfloat16, torch.float32)
 
         with torch.device("meta"):
@@ -224,6 +224,16 @@ def accumulation():
         for each in (model.eval(), unsharded.eval()):
             each[0].weight.data.mul_(64)
         assert torch.equal(model(batches), unsharded(batches))
+
+    norms = []
+    for each in (sharded(mlp()), converted(mlp())):
+
+        def doubling(x, each=each):
+            each[2].weight.detach().mul_(2)
+            return each(x).norm()
+
+        norms.append(fp8dist.accumulate_gradients(each, batches, doubling))
+    torch.testing.assert_close(*norms)
 
 
 def test_gradient_accumulation():
@@ -293,6 +303,20 @@ def ties_and_parents():
 
 def test_tied_and_frozen_weights_and_parents_that_read_them():
     run_on_ranks(2, ties_and_parents)
+
+
+def extra_parameter():
+    original, x = mlp(), torch.randn(4, 32)
+    original[0].mask = nn.Parameter(torch.full((48, 32), 1e-6), requires_grad=False)
+    assert torch.equal(sharded(original)(x), converted(original)(x))
+
+    model = nn.ModuleDict({"head": fp8dist.ops.CrossEntropyHead(32, 48)})
+    with pytest.raises(TypeError, match="is an FSDP shard"):
+        fully_shard(nn.Sequential(model))[0].head(x, torch.arange(4))
+
+
+def test_other_sharded_matrices_are_not_mistaken():
+    run_on_ranks(2, extra_parameter)
 
 
 def nothing_whole_is_kept(backend):

@@ -1,6 +1,7 @@
 """Tensor-parallel plans beyond the grid: odd sizes, outliers, hooks, and PyTorch's own plans."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -198,6 +199,25 @@ def plan_on_the_compiled_module():
 
 def test_hooks_that_are_compiled_apart_from_the_forward():
     run_on_ranks(2, plan_on_the_compiled_module)
+
+
+def kernels_get_plain_tensors():
+    x, grad = torch.randn(2, 2, 16, 32)
+    model = converted(nn.Sequential(fp8dist.ops.RMSNorm(32), *mlp()), skip="1")
+    layers = {str(int(name) + 1): each for name, each in plan(parallel).items()}
+    parallelize_module(model, line(), {"0": parallel.SequenceParallel()} | layers)
+    model.load_state_dict(model.state_dict(), assign=True)
+    with (
+        mock.patch("fp8dist.quantize.uses_kernels", return_value=False) as casts,
+        mock.patch("fp8dist.ops.gradients.uses_kernels", return_value=False) as producers,
+    ):
+        run_sharded(model, x, grad)
+    for asked in (casts, producers):
+        assert {type(call.args[0]) for call in asked.call_args_list} == {torch.Tensor}
+
+
+def test_pending_collectives_and_shard_markers_are_unwrapped_for_the_kernels():
+    run_on_ranks(2, kernels_get_plain_tensors)
 
 
 def changing_lengths():

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operands import FOLD_GAIN, Gated, Quantized, Rounded, Source, Target, grid_shape
-from .recipe import E4M3, E5M2, WHOLE, Tile
+from .recipe import BLOCK, E4M3, E5M2, ROW_BLOCK, WHOLE, Tile
 
 FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
 FP32_MAX = torch.finfo(torch.float32).max
@@ -118,8 +118,9 @@ def _split_into_tiles(matrix: Tensor, dim: int, side: int) -> Tensor:
 
 
 def _times_tiles(matrix: Tensor, factors: Tensor, tile: Tile, in_place: bool = False) -> Tensor:
-    if type(matrix) is Tensor and tile[0] == 1 and tile[1] and matrix.shape[1] % tile[1] == 0:
+    if type(matrix) is Tensor and tile[1] == BLOCK and matrix.shape[1] % BLOCK == 0:
         # Spares eager mode a full-size copy of the factors.
+        factors = refine_scale(factors, tile, matrix.shape, ROW_BLOCK)
         tiles = matrix.unflatten(1, (factors.shape[1], tile[1]))
         return (tiles.mul_(factors[:, :, None]) if in_place else tiles * factors[:, :, None]).flatten(1)
     if tile[0] not in (1, None) or tile[1] not in (1, None):

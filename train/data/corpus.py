@@ -14,11 +14,12 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
+from ..files import sync
 from .background import read_ahead
 from .config import DataConfig, SourceConfig
 from .errors import DataError
 from .readers import Passage
-from .shards import FORMAT_VERSION, MANIFEST, TokenShards, flush_to_disk, write_shards
+from .shards import FORMAT_VERSION, MANIFEST, TokenShards, write_shards
 from .sources import Files, TextSource, find_source, standard_library
 from .tokenizer import Tokenizer, digest, load_tokenizer
 
@@ -139,7 +140,7 @@ def _build(folder: Path, source: TextSource, identity: object, tokenizer: Tokeni
         if source.identity() != identity:
             raise DataError(f"{source.name} changed while it was being tokenised. Try again.")
         partial.rename(folder)
-        flush_to_disk(folder.parent)
+        sync(folder.parent)
     except OSError:
         if not folder.exists():  # else another node finished first
             raise

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
+from ..files import sync
 from .errors import DataError
 from .tokenizer import Tokenizer
 
@@ -36,14 +36,6 @@ class Manifest(BaseModel):
 
 def _shard_path(folder: Path, index: int) -> Path:
     return folder / f"{index:05d}.bin"
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_shards(
@@ -81,7 +73,7 @@ def write_shards(
     )
     (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2))
     for path in (*folder.iterdir(), folder):
-        flush_to_disk(path)
+        sync(path)
 
 
 class TokenShards:

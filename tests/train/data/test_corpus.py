@@ -78,7 +78,7 @@ def test_a_failed_write_leaves_nothing_and_the_next_try_works(prepared, text_fil
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "flush_to_disk", full_disk)
+        patch.setattr(shards, "sync", full_disk)
         with pytest.raises(DataError, match="No space left"):
             prepared(text_file)
     assert not list(tmp_path.glob(".cache/*/*"))

@@ -53,10 +53,12 @@ class Setup:
     fused: bool
     """The trainer's Llama with fp8dist.AdamW, in place of the plain Llama with PyTorch's fused AdamW."""
     lean: bool = False
-    """Also float8.head and float8.save_swiglu."""
+    """With float8.save_swiglu, as in the shipped configs."""
+    fp8_head: bool = False
 
     def __str__(self) -> str:
-        return f"{self.linears}, {'fused' if self.fused else 'plain'} model{', lean' if self.lean else ''}"
+        extras = ", lean" * self.lean + ", FP8 head" * self.fp8_head
+        return f"{self.linears}, {'fused' if self.fused else 'plain'} model{extras}"
 
 
 def build_model(
@@ -70,7 +72,7 @@ def build_model(
     torch.manual_seed(0)
     with torch.device(device):
         if setup.fused:
-            head_recipe = setup.linears.split()[1] if setup.lean else None
+            head_recipe = setup.linears.split()[1] if setup.fp8_head else None
             model: Llama | PlainLlama = Llama(shape, save_swiglu_in_fp8=setup.lean, head_recipe=head_recipe)
         else:
             model = PlainLlama(shape, compute)

@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,9 +28,9 @@ from .measuring import best_seconds, gpu_clock
 
 BF16 = Setup(UNCONVERTED, fused=False)
 PEER = Setup("torchao tensorwise", fused=False)
-OURS = Setup("fp8dist rowwise", fused=True)
+OURS = Setup("fp8dist rowwise", fused=True, lean=True)
 OURS_WITHOUT_FP8 = Setup(UNCONVERTED, fused=True)
-OURS_LEAN = Setup("fp8dist rowwise", fused=True, lean=True)
+OURS_VARIED = (replace(OURS, lean=False), replace(OURS, fp8_head=True))
 
 
 def _start_afresh(device: str) -> None:
@@ -174,7 +174,7 @@ def all_jobs(small: bool) -> list[LinearJob | StepJob]:
         ]
 
     shared_recipes = ("fp8dist tensorwise", "fp8dist rowwise")
-    other_recipes = [Setup(name, fused=True) for name in FP8DIST if name != OURS.linears]
+    other_recipes = [replace(OURS, linears=name) for name in FP8DIST if name != OURS.linears]
     return [
         *steps("llama-1b", OURS, PEER, BF16, OURS_WITHOUT_FP8),
         *linears(False, UNCONVERTED, *TORCHAO, *FP8DIST),
@@ -183,7 +183,7 @@ def all_jobs(small: bool) -> list[LinearJob | StepJob]:
         *steps("llama-3b", OURS, PEER, BF16),
         *linears(True, UNCONVERTED, *TORCHAO, *shared_recipes),
         *steps("llama-1b", OURS, PEER, BF16, compiled=False),
-        *steps("llama-1b", *other_recipes, OURS_LEAN),
+        *steps("llama-1b", *other_recipes, *OURS_VARIED),
         *linears(True, *(name for name in FP8DIST if name not in shared_recipes)),
         *squares(True, (16384,), OURS.linears),
         *steps("llama-1b", Setup("torchao tensorwise", fused=True), Setup("fp8dist rowwise", fused=False)),

@@ -118,7 +118,8 @@ def plot(curves: dict[str, list[dict[int, float]]], step: int, path: Path) -> No
     left.set(xlabel="step", ylabel="validation loss, mean of the seeds")
     right.axvspan(-0.5, 0.5, color="0.92", zorder=0)
     right.set_yticks(range(len(curves)), list(curves))
-    right.set(xlabel="final loss against no FP8, % (dots: seeds; bar: mean; grey: 0.5%)")
+    right.set(xlabel="final loss against no FP8, %\n(dots: seeds; bar: mean; grey: target)")
+    right.locator_params(axis="x", nbins=5)
     right.invert_yaxis()
     figure.savefig(path, dpi=90)
 

@@ -96,8 +96,11 @@ def refine_scale(scale: Tensor, tile: Tile, shape: tuple[int, ...], finer: Tile)
     grid = grid_shape(shape, finer)
     for dim, (side, finer_side) in enumerate(zip(tile, finer, strict=True)):
         if side is not None and finer_side is not None and side != finer_side:
+            index, ratio = torch.arange(grid[dim], device=scale.device), side // finer_side
+            # Given a division, Inductor's CPU code splits the loop there and leaves a last, shorter tile
+            # unwritten. It does not see through a shift.
             scale = scale.index_select(
-                dim, torch.arange(grid[dim], device=scale.device) // (side // finer_side)
+                dim, index >> (ratio.bit_length() - 1) if scale.is_cpu else index // ratio
             )
     return scale.expand(grid)
 

@@ -46,7 +46,7 @@ def test_three_steps_with_hooks_compile_once(recipe, backend):
 
 @recipes_and_backends
 def test_dynamic_shapes_compile_once(recipe, backend):
-    linear = nn.Linear(200, 24)
+    linear = nn.Linear(200, 150)
     eager, model = converted(linear, recipe), converted(linear, recipe)
     assert (
         compare_steps(eager, model, backend, [(3, 70, 200), (5, 33, 200), (2, 128, 200)], dynamic=True) == 1

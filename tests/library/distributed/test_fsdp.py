@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -421,3 +422,21 @@ def health_and_history(state):
 def test_health_and_history_cover_all_ranks_and_load_on_another_number():
     state, _ = run_on_ranks(2, health_and_history, None)
     run_on_ranks(3, health_and_history, state)
+
+
+def wrapped_from_outside():
+    x = torch.randn(8, 32)
+    for recipe in ("blockwise", "delayed"):
+        original = nn.Sequential(mlp(), mlp(seed=1))
+        model, unsharded = converted(original, recipe), converted(original, recipe)
+        model[0] = checkpoint_wrapper(model[0])
+        for module in (*model, model):
+            fully_shard(module)
+        compiled = torch.compile(model, backend="aot_eager")
+        for index in range(3):
+            actual, expected = step(compiled, x * 3**index), step(unsharded, x * 3**index)
+            assert_close(dict(zip(expected, actual.values(), strict=True)), expected, 1e-4)
+
+
+def test_the_checkpoint_wrapper_and_compiling_the_whole_sharded_model():
+    run_on_ranks(2, wrapped_from_outside)

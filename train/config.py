@@ -5,7 +5,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -23,6 +23,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Dtype = Literal["float32", "bfloat16"]
 
 _RULES = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+_REMOVED = {"parallelism.async_tp": "it overlapped no collective of an FP8 layer"}
 
 
 class Section(pydantic.BaseModel):
@@ -146,8 +147,6 @@ class ParallelismConfig(Section):
     """Free gathered weights after forward. false trades memory for one gather less."""
     reduce_dtype: Dtype = "float32"
     """Precision of the gradients that FSDP reduces."""
-    async_tp: bool = False
-    """Let the compiler overlap tp collectives with the matmuls it recognises. Needs compile and NVLink."""
 
 
 class CheckpointConfig(Section):
@@ -206,15 +205,6 @@ class Config(Section):
     metrics: MetricsConfig = Field(default_factory=MetricsConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
-
-    @pydantic.model_validator(mode="after")
-    def _settings_fit_together(self) -> Self:
-        parallelism = self.parallelism
-        if parallelism.async_tp and not (
-            self.training.compile and parallelism.tp > 1 and parallelism.sequence_parallel
-        ):
-            raise ValueError("parallelism.async_tp needs training.compile, tp above 1 and sequence_parallel")
-        return self
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -279,6 +269,8 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
 
 def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
+    if key in _REMOVED:
+        return f"{key}: this setting was removed, as {_REMOVED[key]}. Delete it; a run that had it resumes."
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         known = [name for name, _ in settings()] + list(Config.model_fields)
         same_name = [name for name in known if name.endswith(f".{fault['loc'][-1]}")]

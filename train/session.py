@@ -19,7 +19,6 @@ from .checkpoints import Checkpoints
 from .config import Config
 from .console import logging_to
 from .data import Batches, Corpus, prepare
-from .errors import UserError
 from .export import write_model_description
 from .huggingface import load_pretrained, weight_files
 from .initialize import initialize_weights
@@ -31,7 +30,6 @@ from .run_directory import RunDirectory
 from .run_record import RunRecord
 from .signals import stop_requests
 from .state import TrainingState
-from .torch_private import enable_async_tensor_parallel
 from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -60,7 +58,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         config = resolve(config)
         layout = choose_layout(config, launched_ranks())
         device = choose_device(config.training.device)
-        _configure_torch(config, device)
+        _configure_torch(config)
         model = build_model(config)
         run = RunDirectory(config.run.dir)
 
@@ -84,8 +82,6 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         stack.enter_context(logging_to(run.log, rank))
         _log_summary(config, job, model)
 
-        if config.parallelism.async_tp:
-            enable_async_tensor_parallel(job.mesh.get_group("tp"))
         distribute(model, config, job.mesh, device)
         optimizer = optimizer_for(model, config)
         state = TrainingState(model, optimizer)
@@ -114,12 +110,10 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         yield Trainer(config, job, run, *parts), step
 
 
-def _configure_torch(config: Config, device: torch.device) -> None:
+def _configure_torch(config: Config) -> None:
     if config.training.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    if config.parallelism.async_tp and device.type != "cuda":
-        raise UserError("parallelism.async_tp needs GPUs")
 
 
 def _batches(

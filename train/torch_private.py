@@ -1,6 +1,5 @@
 """Every private PyTorch API that the trainer uses, so that an upgrade has one file to check."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,17 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves"]
-
-
-def enable_async_tensor_parallel(group: dist.ProcessGroup) -> None:
-    import torch._inductor.config
-    from torch.distributed import _symmetric_memory
-
-    # Marked deprecated, yet up to torch 2.14 the compiler's pass silently skips a group without it.
-    if hasattr(_symmetric_memory, "enable_symm_mem_for_group"):
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            _symmetric_memory.enable_symm_mem_for_group(group.group_name)
-    torch._inductor.config._micro_pipeline_tp = True
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +12,7 @@ from fp8dist_train.config import load_config, shipped_configs
 from fp8dist_train.errors import UserError
 from fp8dist_train.layout import choose_layout
 
-from .runs import tiny_arguments
+from .runs import losses, tiny_arguments
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_overrides_take_the_type_of_their_setting(monkeypatch):
         ('--float8.skip ["lm_head"]', "lm_head"),
         ("--model.n_kv_heads 3", "n_kv_heads (3) must divide n_heads (4)"),
         ("--parallelism.tp 2", "must equal the number of ranks"),
-        ("--parallelism.async_tp true", "needs training.compile"),
+        ("--parallelism.async_tp true", "parallelism.async_tp: this setting was removed"),
         ("--data.path /no/such/corpus.txt", "/no/such/corpus.txt"),
     ],
 )
@@ -82,6 +84,7 @@ def test_bad_settings_are_refused_before_any_work(arguments, message, tmp_path, 
         (b"[training\n", "line 1"),
         ("[run]".encode("utf-16"), "UTF-8"),
         (b"[training]\nsteps = true", "training.steps"),
+        (b"[parallelism]\nasync_tp = false", "async_tp: this setting was removed.*Delete it"),
         (b"[optimizer]\nlr = -1\nbeta1 = 2", "optimizer.lr.*\n.*optimizer.beta1"),
     ],
 )
@@ -89,6 +92,17 @@ def test_bad_files_are_refused(text, message, tmp_path):
     (tmp_path / "bad.toml").write_bytes(text)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "bad.toml")
+
+
+def test_a_run_folder_that_records_a_removed_setting_resumes(tmp_path):
+    run_dir = tmp_path / "run"
+    assert main(["train", *tiny_arguments(run_dir, training__steps=1)]) == 0
+    record = json.loads((run_dir / "run.json").read_text())
+    record["config"]["parallelism"]["async_tp"] = True
+    (run_dir / "run.json").write_text(json.dumps(record))
+    assert main(["train", *tiny_arguments(run_dir, training__steps=2)]) == 0
+    assert "Resumed from step 1" in (run_dir / "train.log").read_text()
+    assert len(losses(run_dir)) == 2
 
 
 def test_help_explains_every_setting(capsys):

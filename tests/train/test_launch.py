@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,12 @@ def test_slurm_requeues_a_failure_a_few_times_and_a_finished_run_never(status, a
     assert statuses == [0] * (attempts - 1) + [status]
     assert (tmp_path / "requeued").read_text() == "requeue 7\n" * (attempts - 1)
     assert (tmp_path / "arguments").read_text().splitlines() == ["-m", "fp8dist_train", "debug", text]
+
+
+def test_slurm_asks_for_whole_nodes_and_all_their_memory():
+    # sbatch reads directives up to the first line that is no comment.
+    header = takewhile(lambda line: line.startswith("#"), (ROOT / "launch/slurm.sh").read_text().splitlines())
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(header)
 
 
 @pytest.mark.slow

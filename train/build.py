@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
 
 import fp8dist
 
@@ -13,9 +16,14 @@ from .config import Config, ModelConfig
 from .data import load_tokenizer
 from .errors import UserError
 from .huggingface import read_architecture
-from .model import Llama
+from .model import Block, Llama
 from .optimizer import WEIGHT_DTYPES, Optimizer, build_optimizer
 from .parallelize import apply_fsdp, apply_tensor_parallel
+
+# This compiler takes recomputed attention for random, even without dropout, and saves an RNG state for it.
+# It puts that behind a DTensor's saved mesh, and then fails on finding the mesh among the saved tensors.
+# Seen in 2.13.0, and in neither 2.11 nor 2.14.1.
+_MISPLACES_RNG_STATE = torch.__version__ >= "2.12" and torch.__version__ < "2.14.1"
 
 
 def resolve(config: Config) -> Config:
@@ -74,7 +82,7 @@ def distribute(
         apply_tensor_parallel(model, mesh["tp"], parallelism.sequence_parallel)
     if config.training.compile:
         for block in model.blocks:
-            block.compile(fullgraph=True)
+            _compile(cast(Block, block), is_tensor_parallel=mesh["tp"].size() > 1)
     # On one rank FSDP serves only to compute in another dtype than the weights have.
     if mesh.size() > 1 or dtype != WEIGHT_DTYPES[config.optimizer.name]:
         dp_mesh = mesh["dp_replicate", "dp_shard"] if parallelism.dp_replicate > 1 else mesh["dp_shard"]
@@ -86,6 +94,16 @@ def distribute(
         model.to_empty(device=device)
         model.tie_embeddings()
     model.use_fastest_attention(device)
+
+
+def _compile(block: Block, is_tensor_parallel: bool) -> None:
+    if is_tensor_parallel and block.activation_checkpointing == "full" and _MISPLACES_RNG_STATE:
+        # With the checkpoint around the graph, the compiler sees no recomputation.
+        block.activation_checkpointing = "none"
+        compiled = torch.compile(block.forward, fullgraph=True)
+        block.forward = partial(checkpoint, compiled, use_reentrant=False, preserve_rng_state=False)  # type: ignore[method-assign]
+    else:
+        block.compile(fullgraph=True)
 
 
 def optimizer_for(model: Llama, config: Config) -> Optimizer:

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ def shipped_shape(name: str) -> Architecture:
 
 
 def convert(module: nn.Module, contender: str, *, sharded: bool = False) -> nn.Module:
-    """Converts the `nn.Linear` layers. The output heads of both Llamas are not among them."""
+    """Converts the `nn.Linear` layers."""
     if contender == UNCONVERTED:
         return module
     library, recipe = contender.split()
@@ -51,14 +52,22 @@ class Setup:
 
     linears: str
     fused: bool
-    """The trainer's Llama with fp8dist.AdamW, in place of the plain Llama with PyTorch's fused AdamW."""
+    """The trainer's Llama with fp8dist.AdamW, in place of the plain Llama."""
     lean: bool = False
     """With float8.save_swiglu, as in the shipped configs."""
     fp8_head: bool = False
+    """In the plain model, the head is converted like any other layer."""
+    optimizer: Literal["fp32", "bf16", "8-bit"] = "fp32"
+    """The plain model's: PyTorch's fused AdamW on fp32 weights, or one of torchao's, which round bf16 weights
+    stochastically and keep their state in bf16 or in 8 bits."""
+
+    @property
+    def weights(self) -> torch.dtype:
+        return torch.bfloat16 if self.fused or self.optimizer != "fp32" else torch.float32
 
     def __str__(self) -> str:
-        extras = ", lean" * self.lean + ", FP8 head" * self.fp8_head
-        return f"{self.linears}, {'fused' if self.fused else 'plain'} model{extras}"
+        model = "fused model" if self.fused else f"plain model, {self.optimizer} AdamW"
+        return f"{self.linears}, {model}" + ", lean" * self.lean + ", FP8 head" * self.fp8_head
 
 
 def build_model(
@@ -79,16 +88,21 @@ def build_model(
     for parameter in model.parameters():
         if parameter.dim() == 2:
             nn.init.normal_(parameter, std=0.02)
-    if isinstance(model, Llama):
-        model.use_fastest_attention(torch.device(device))
-    convert(model.to(weights), setup.linears, sharded=sharded)
+    model.to(weights).use_fastest_attention(torch.device(device))
+    convert(model if setup.fused or setup.fp8_head else model.blocks, setup.linears, sharded=sharded)
     return model
 
 
 def build_optimizer(setup: Setup, model: nn.Module) -> torch.optim.Optimizer:
     if setup.fused:
         return fp8dist.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=not next(model.parameters()).is_meta)
+    if setup.optimizer == "fp32":
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=not next(model.parameters()).is_meta)
+    else:
+        from torchao.optim import AdamW8bit, _AdamW
+
+        kind = _AdamW if setup.optimizer == "bf16" else AdamW8bit
+        optimizer = kind(model.parameters(), lr=1e-4, bf16_stochastic_round=True)
 
     def clip(*_: object) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=next(model.parameters()).is_cuda)

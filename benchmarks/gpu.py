@@ -1,16 +1,15 @@
 """Times bf16, torchao and fp8dist on one GPU, within a time budget, and writes JSON as it goes.
 
-python -m benchmarks.gpu [--small] [--resume]
+python -m benchmarks.gpu [--only PATTERN ...] [--profile] [--small] [--resume]
 """
 
 import argparse
 import json
-import multiprocessing
 import os
-import signal
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +17,22 @@ import torch
 
 from fp8dist.hardware import why_emulated
 
-from .gpu_jobs import LinearJob, StepJob, all_jobs
+from .gpu_jobs import all_jobs
 from .gpu_report import summarize
+from .gpu_schedule import Job, run_jobs
 from .measuring import environment, write_json
 
 
-class Worker:
-    """A process of its own, so that a hang or a CUDA fault costs one measurement and not the run."""
-
-    def __init__(self) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.pid = self.pool.submit(os.getpid).result()
-
-    def kill(self) -> None:
-        for child in multiprocessing.active_children():
-            if child.pid == self.pid:
-                os.kill(self.pid, signal.SIGKILL)
-        self.pool.shutdown()
+def print_profile(profile: dict[str, Any]) -> None:
+    kernels = profile["kernels"]
+    total = sum(kernel["ms"] for kernel in kernels.values())
+    print(f"    {total:8.2f} ms in all, with {profile['micro_batches']} micro-batches")
+    for name, kernel in list(kernels.items())[:25]:
+        print(f"    {kernel['ms']:8.2f} ms {kernel['calls']:4} x {name.removeprefix('void ')[:80]}")
 
 
 def run(
-    jobs: list[LinearJob | StepJob], device: str, deadline: float, report: dict[str, Any], path: Path
+    jobs: Sequence[Job], device: str, deadline: float, processes: int, report: dict[str, Any], path: Path
 ) -> None:
     def save() -> None:
         report["not_reached"] = [
@@ -48,29 +42,18 @@ def run(
         write_json(path, report)
 
     save()
-    worker = None
-    try:
-        for job in jobs:
-            if str(job) in report["results"] or time.monotonic() >= deadline:
-                continue
-            worker, started = worker or Worker(), time.monotonic()
-            try:
-                report["results"][str(job)] = worker.pool.submit(job.run, device).result(deadline - started)
-                print(f"{time.monotonic() - started:5.1f} s  {job}", flush=True)
-            except TimeoutError:
-                break
-            except Exception as error:
-                report["errors"][str(job)] = f"{error!r}\n{error.__cause__ or ''}"
-                print(f"FAILED   {job}: {error!r}"[:400], flush=True)
-                worker.kill()
-                worker = None
-            save()
+    started, remaining = time.monotonic(), [job for job in jobs if str(job) not in report["results"]]
+    for job, (result, error) in run_jobs(remaining, device, deadline, processes):
+        if error:
+            report["errors"][str(job)] = error
+            print(f"FAILED  {job}\n{error[-600:]}", flush=True)
         else:
-            if worker is not None:
-                worker.pool.shutdown()
-    finally:
-        if worker is not None:
-            worker.kill()
+            report["results"][str(job)] = result
+            report["errors"].pop(str(job), None)
+            print(f"{time.monotonic() - started:4.0f} s  {job}", flush=True)
+            if "profile" in result:
+                print_profile(result["profile"])
+        save()
 
 
 def main() -> None:
@@ -78,17 +61,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny shapes on the CPU, to check the benchmark")
     parser.add_argument("--seconds", type=float, default=460, help="the time budget")
-    parser.add_argument("--only", default="", help='only jobs whose name holds this, such as "linear eager"')
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="PATTERN",
+        help='only jobs whose name holds one of these, such as "linear eager" or "step*1b: fp8dist"',
+    )
+    parser.add_argument("--list", action="store_true", help="print the jobs' names, in order, and run none")
+    parser.add_argument("--profile", action="store_true", help="also give each step's GPU time by kernel")
+    parser.add_argument(
+        "--processes",
+        type=int,
+        default=min(24, 3 * (os.cpu_count() or 1) // 2),
+        help="jobs that compile together, before each is timed alone",
+    )
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/gpu.json"))
     parser.add_argument("--resume", action="store_true", help="add what the output file still lacks")
     args = parser.parse_args()
+    if args.processes < 1:
+        parser.error("--processes must be positive")
+    jobs = all_jobs(args.small, args.profile)
+    if args.only:
+        matches = {part: [job for job in jobs if fnmatchcase(str(job), f"*{part}*")] for part in args.only}
+        if unmatched := [part for part, found in matches.items() if not found]:
+            parser.error(f"no job's name holds {unmatched[0]!r}; --list prints them")
+        jobs = [job for job in jobs if any(job in found for found in matches.values())]
+    if args.list:
+        print(*jobs, sep="\n")
+        return
     if not args.small:
         reason = why_emulated(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
         if reason:
             parser.error(f"{reason}; --small runs on a CPU")
-    jobs = [job for job in all_jobs(args.small) if args.only in str(job)]
-    if not jobs:
-        parser.error(f"no job's name holds {args.only!r}")
 
     report: dict[str, Any] = {
         "environment": environment() | {"small": args.small},
@@ -100,7 +105,7 @@ def main() -> None:
         if earlier["environment"] != report["environment"]:
             parser.error(f"{args.output} was measured on {earlier['environment']}; choose another --output")
         report["results"] = earlier["results"]
-    run(jobs, "cpu" if args.small else "cuda", started + args.seconds, report, args.output)
+    run(jobs, "cpu" if args.small else "cuda", started + args.seconds, args.processes, report, args.output)
 
     for name, figures in report["summary"].items():
         print(name)

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from .contenders import FP8DIST, UNCONVERTED
-from .gpu_jobs import BF16, OURS, OURS_WITHOUT_FP8, PEER
+from .gpu_jobs import OURS, OURS_WITHOUT_FP8
 
 
 def summarize(results: list[dict[str, Any]]) -> dict[str, Any]:
@@ -18,7 +18,8 @@ def summarize(results: list[dict[str, Any]]) -> dict[str, Any]:
         if result["kind"] == "step":
             steps[f"step {result['mode']} {result['model']}"][result["setup"]] = result
         else:
-            linears[result["kind"], result["mode"]][tuple(result["shape"])].update(result["seconds"])
+            for shape, seconds in zip(result["shapes"], result["seconds"], strict=True):
+                linears[result["kind"], result["mode"]][tuple(shape)][result["contender"]] = seconds
 
     summary: dict[str, Any] = {}
     for (kind, mode), shapes in linears.items():
@@ -59,17 +60,30 @@ def _where_fp8_pays(name: str, speed_ups: dict[tuple[int, ...], float]) -> dict[
     return table
 
 
-def _step_ratios(setups: dict[str, Any]) -> dict[str, float]:
-    ratios = {f"tokens/s, {name}": result["tokens_per_second"] for name, result in setups.items()}
-    for label, field, top, bottom in (
-        ("speed-up over torchao tensorwise", "seconds", PEER, OURS),
-        ("speed-up over bf16", "seconds", BF16, OURS),
-        ("of which the baseline could have", "seconds", BF16, OURS_WITHOUT_FP8),
-        ("of which FP8 gives", "seconds", OURS_WITHOUT_FP8, OURS),
-        ("peak memory as a share of torchao's", "peak_bytes", OURS, PEER),
-        ("the same without FP8", "peak_bytes", OURS_WITHOUT_FP8, PEER),
+def _step_ratios(setups: dict[str, Any]) -> dict[str, Any]:
+    """Each rival is the best of its measured set-ups, for speed and for memory apart."""
+    figures: dict[str, Any] = {}
+    for name, result in setups.items():
+        peak = f", {result['peak_bytes'] / 1e9:.1f} GB" if result["peak_bytes"] else ""
+        figures[name] = f"{result['tokens_per_second']:,.0f} tokens/s{peak}"
+    if (ours := setups.get(str(OURS))) is None:
+        return figures
+
+    for rival, library, model in (
+        ("torchao", "torchao", ""),
+        ("torchao in the plain model", "torchao", "plain model"),
+        ("bf16 in the plain model", UNCONVERTED, "plain model"),
     ):
-        numerator, denominator = (setups.get(str(setup), {}).get(field) for setup in (top, bottom))
-        if numerator and denominator:
-            ratios[label] = numerator / denominator
-    return ratios
+        entries = [result for name, result in setups.items() if name.startswith(library) and model in name]
+        if not entries:
+            continue
+        fastest = min(entries, key=lambda result: result["seconds"])
+        figures[f"speed-up over {rival}"] = fastest["seconds"] / ours["seconds"]
+        figures[f"fastest of {rival}"] = f"{fastest['setup']} (of {len(entries)} measured)"
+        if ours["peak_bytes"]:
+            smallest = min(entries, key=lambda result: result["peak_bytes"])
+            figures[f"peak memory as a share of {rival}"] = ours["peak_bytes"] / smallest["peak_bytes"]
+            figures[f"smallest of {rival}"] = smallest["setup"]
+    if unconverted := setups.get(str(OURS_WITHOUT_FP8)):
+        figures["speed-up over bf16 in the fused model"] = unconverted["seconds"] / ours["seconds"]
+    return figures

@@ -1,125 +1,42 @@
 """Cross-entropy and its gradients for one slice of the vocabulary, a chunk of tokens at a time."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..distributed.grad_norm import stack_from_ranks
-from ..hardware import uses_kernels
-from ..matmul import matmul, right_operand
-from ..operands import Quantized, Target
-from ..quantize import quantize, quantize_both_ways, row_major
-from ..recipe import E5M2, Cast, Recipe
+from ..matmul import matmul
+from ..operands import FOLD_GAIN, Quantized, Target
+from ..quantize import quantize_transposed, row_major
+from ..recipe import E4M3, E5M2, WHOLE
 from ..torch_internals import assert_on_device
+from .softmax import (
+    STRAIGHT_GAIN,
+    Softmax,
+    cast_gradient,
+    finish_hidden_gradient,
+    into_gradient,
+    losses_and_softmax,
+    precise,
+)
 
 IGNORE_INDEX = -100
 
-# Each chunk rounds the weight gradient once. Past this many, it is summed in fp32.
-_MOST_CHUNKS_IN_BF16 = 8
+# An FP8 product cannot add to its result, so one product takes the gradients of this many chunks.
+CHUNKS_PER_PRODUCT = 4
+# Each product rounds the weight gradient once. Past this many, it is summed in fp32.
+_MOST_PRODUCTS_IN_BF16 = 8
+# Of both sides of the logits, for FP8 products and for 16-byte loads and stores.
+_ALIGNMENT = 16
+# Takes a probability of 1 to the largest power of two in e5m2.
+_FLIPPED_GAIN = 2.0**15
 
 
-def log_sum_exp(logits: Tensor) -> Tensor:
-    """For each row of a contiguous matrix, in at least fp32."""
-    if uses_kernels(logits):
-        from ..kernels import cross_entropy
-
-        return cross_entropy.log_sum_exp(logits)
-    return logits.to(_precise(logits.dtype)).logsumexp(1)
-
-
-def into_gradient(logits: Tensor, log_totals: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
-    """Overwrites `logits` with softmax minus one-hot. A target outside the columns is another rank's."""
-    if uses_kernels(logits):
-        from ..kernels import cross_entropy
-
-        return cross_entropy.into_gradient(logits, log_totals, targets, counted)
-    gradient = logits.to(log_totals.dtype).sub_(log_totals[:, None]).exp_()
-    if logits.shape[1]:
-        column, is_here = _locate(targets, logits.shape[1])
-        gradient.scatter_add_(1, column, -is_here.to(gradient.dtype))
-    return logits.copy_(gradient.masked_fill_(~counted[:, None], 0))
-
-
-def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _locate(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    nearest = targets.clamp(0, columns - 1)
-    return nearest[:, None], (nearest == targets)[:, None]
-
-
-def _target_logits(logits: Tensor, targets: Tensor) -> Tensor:
-    """Zero where the target is not among these columns."""
-    if not logits.shape[1]:
-        return logits.new_zeros(len(logits))
-    column, is_here = _locate(targets, logits.shape[1])
-    return torch.where(is_here, logits.gather(1, column), 0)[:, 0]
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        total += a @ b
-
-
-class _Products:
-    """The head's three matrix products. `backward` continues the last `logits`."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden
-        return hidden @ self.weight.t()
-
-    def backward(self, grad: Tensor, hidden_grad: Tensor | None, weight_grad: Tensor | None) -> None:
-        """Fills `hidden_grad`, and adds to `weight_grad`."""
-        if hidden_grad is not None:
-            torch.mm(grad, self.weight, out=hidden_grad)
-        if weight_grad is not None:
-            _add_product(weight_grad, grad.t(), self.hidden)
-
-
-class _Float8Products:
-    """The same in FP8. The weight is cast and transposed once for all chunks."""
-
-    def __init__(self, weight: Tensor, recipe: Recipe, needs_hidden_grad: bool) -> None:
-        self.recipe = recipe
-        self.weight = quantize(weight, _target(recipe.weight))
-        if needs_hidden_grad:
-            flipped, self.weight_fold = right_operand(self.weight.t())
-            self.flipped_weight = Quantized(row_major(flipped.data), flipped.scale, flipped.tile)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        self.hidden, self.cast_hidden = hidden, quantize(hidden, _target(self.recipe.input))
-        logits = matmul(self.cast_hidden, self.weight, hidden.dtype, fast_accum=self.recipe.fast_accum)
-        return logits.contiguous()
-
-    def backward(self, grad: Tensor, hidden_grad: Tensor | None, weight_grad: Tensor | None) -> None:
-        cast, for_hidden, for_weight = self.recipe.grad_output, None, None
-        if cast.tile[1] is None:
-            # Beside the target's -1, e4m3 would flush a large vocabulary's whole tail to zero.
-            cast = Cast(E5M2, cast.tile)
-        if hidden_grad is not None:
-            for_hidden = _target(cast, self.weight_fold)
-        if weight_grad is not None and self.recipe.high_precision_weight_grad:
-            _add_product(weight_grad, grad.t(), self.hidden)
-        elif weight_grad is not None:
-            flipped_hidden, hidden_fold = right_operand(self.cast_hidden.t())
-            for_weight = _target(cast, hidden_fold)
-        straight, flipped = quantize_both_ways(grad, for_hidden, for_weight)
-        if straight and hidden_grad is not None:
-            hidden_grad.copy_(matmul(straight, self.flipped_weight, grad.dtype))
-        if flipped and weight_grad is not None:
-            weight_grad += matmul(flipped, flipped_hidden, grad.dtype)
-
-
-def _target(cast: Cast, fold: Tensor | None = None) -> Target:
-    return Target(cast.dtype, cast.tile, fold=fold)
+def aligned(size: int) -> int:
+    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
 def summed_loss(
@@ -132,43 +49,153 @@ def summed_loss(
     chunk_tokens: int,
     needs_hidden_grad: bool,
     needs_weight_grad: bool,
-    recipe: Recipe | None,
+    hidden_grad_in_fp8: bool,
+    weight_grad_in_fp8: bool,
+    leaves_product: bool,
     group: dist.ProcessGroup | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum of the tokens' losses, and its gradients for `hidden` and `weight` (empty unless needed).
+) -> list[Tensor]:
+    """The summed loss, its gradient for `hidden`, then what `weight_gradient` takes, if needed.
 
     `weight` holds the vocabulary from `first_token` on, and the other ranks of `group` hold the rest.
-    The gradients are taken now, while the logits exist, so that no product is computed twice.
+    The gradients are taken now, while the logits exist, so that no product is computed twice. If one FP8
+    product covers all tokens, `leaves_product` returns its operands in place of its result.
     """
     counted = targets != IGNORE_INDEX
     assert_on_device(
         (((targets >= 0) & (targets < vocab_size)) | ~counted).all(),
         f"CrossEntropyHead: a target is out of range: expected 0 to {vocab_size - 1}, or {IGNORE_INDEX}",
     )
-    targets, counted = (targets - first_token).contiguous(), counted.contiguous()
-    tokens = len(hidden)
-    few_chunks = math.ceil(tokens / chunk_tokens) <= _MOST_CHUNKS_IN_BF16
-    losses = hidden.new_empty(tokens, dtype=_precise(hidden.dtype))
+    tokens, columns = len(hidden), len(weight)
+    targets = targets - first_token
+    # Another rank's target must not land on a padding column.
+    targets = targets.where(targets < columns, -1)
+    if hidden_grad_in_fp8 or weight_grad_in_fp8:
+        hidden, targets, counted = (_with_rows(t, aligned(tokens)) for t in (hidden, targets, counted))
+        weight, chunk_tokens = _with_rows(weight, aligned(columns)), aligned(chunk_tokens)
+    weight = _with_rows(weight, max(len(weight), 1))
+
+    losses = hidden.new_empty(len(hidden), dtype=precise(hidden.dtype))
     hidden_grad = hidden.new_empty(hidden.shape if needs_hidden_grad else 0)
-    weight_grad = weight.new_zeros(
-        weight.shape if needs_weight_grad else 0, dtype=weight.dtype if few_chunks else losses.dtype
-    )
-    products = (
-        _Float8Products(weight, recipe, needs_hidden_grad) if recipe and len(weight) else _Products(weight)
-    )
-    for start in range(0, tokens, chunk_tokens):
-        rows = slice(start, start + chunk_tokens)
-        logits = products.logits(hidden[rows])
-        log_totals, at_targets = log_sum_exp(logits), _target_logits(logits, targets[rows])
-        if group is not None:
-            parts = stack_from_ranks(torch.stack([log_totals, at_targets.to(log_totals.dtype)]), group)
-            log_totals, at_targets = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
-        torch.sub(log_totals, at_targets, out=losses[rows])
-        if needs_hidden_grad or needs_weight_grad:
-            products.backward(
-                into_gradient(logits, log_totals, targets[rows], counted[rows]),
-                hidden_grad[rows] if needs_hidden_grad else None,
-                weight_grad if needs_weight_grad else None,
-            )
-        del logits  # before the next chunk's are allocated
-    return torch.where(counted, losses, 0).sum(), hidden_grad, weight_grad.to(weight.dtype)
+    float8_hidden = _Float8HiddenGradient(weight) if hidden_grad_in_fp8 else None
+    span = chunk_tokens * (CHUNKS_PER_PRODUCT if weight_grad_in_fp8 else 1)
+    weight_grad = _Sum(weight, products=math.ceil(len(hidden) / span))
+    operands: list[Tensor] = []
+
+    def run_chunk(rows: slice, float8_weight: _Float8WeightGradient | None) -> None:
+        logits = hidden[rows] @ weight.t()
+        if len(weight) > columns:
+            logits[:, columns:] = -math.inf
+        losses[rows], softmax = losses_and_softmax(logits, targets[rows], counted[rows], group)
+        if float8_hidden or float8_weight:
+            straight = torch.empty_like(logits, dtype=E4M3) if float8_hidden else None
+            flipped, gain = float8_weight.next_chunk(softmax) if float8_weight else (None, None)
+            cast_gradient(logits, softmax, straight, flipped, gain)
+            if float8_hidden and straight is not None:
+                float8_hidden.write(straight, softmax, hidden_grad[rows])
+        plain_hidden, plain_weight = (
+            needs_hidden_grad and not float8_hidden,
+            needs_weight_grad and not float8_weight,
+        )
+        if plain_hidden or plain_weight:
+            into_gradient(logits, softmax)
+        if plain_hidden:
+            torch.mm(logits, weight, out=hidden_grad[rows])
+        if plain_weight:
+            weight_grad.add_product(logits.t(), hidden[rows])
+
+    for first in range(0, len(hidden), span):
+        spanned = hidden[first : first + span]
+        float8_weight = _Float8WeightGradient(spanned, len(weight)) if weight_grad_in_fp8 else None
+        for start in range(first, first + len(spanned), chunk_tokens):
+            run_chunk(slice(start, start + chunk_tokens), float8_weight)
+        if float8_weight and leaves_product:
+            operands = float8_weight.operands()
+        elif float8_weight:
+            weight_grad.add(weight_gradient(float8_weight.operands(), losses.new_ones(1, 1), weight.dtype))
+        del float8_weight  # before the next is allocated
+
+    if not needs_weight_grad:
+        return [losses.sum(), hidden_grad[:tokens], weight.new_empty(0)]
+    by_vocabulary, *others = operands or [weight_grad.result()]
+    return [losses.sum(), hidden_grad[:tokens], by_vocabulary[:columns], *others]
+
+
+@torch.compiler.allow_in_graph
+def weight_gradient(parts: Sequence[Tensor], factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`factor`, of shape (1, 1), times the gradient: given whole, or as the operands of its FP8 product."""
+    if len(parts) == 1:
+        return times(parts[0], factor)
+    gradient, hidden, hidden_scale = parts
+    scale = factor.float() * (1 / (_FLIPPED_GAIN * FOLD_GAIN))
+    return matmul(Quantized(gradient, scale, WHOLE), Quantized(hidden, hidden_scale, WHOLE), dtype)
+
+
+def times(matrix: Tensor, factor: Tensor) -> Tensor:
+    return torch.mul(matrix, factor, out=torch.empty_like(matrix))
+
+
+def _with_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Padded with zeros."""
+    missing = rows - len(tensor)
+    return F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor.contiguous()
+
+
+class _Float8HiddenGradient:
+    """gradient [tokens, vocabulary] @ weight [vocabulary, dim]. The weight is cast once for all chunks."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        flipped = quantize_transposed(weight, Target(E4M3, WHOLE))
+        self.flipped_weight = flipped._replace(data=row_major(flipped.data))
+        self.scale = flipped.scale.new_full((1, 1), 1 / STRAIGHT_GAIN)
+
+    def write(self, straight: Tensor, softmax: Softmax, out: Tensor) -> None:
+        product = matmul(Quantized(straight, self.scale, WHOLE), self.flipped_weight, out.dtype)
+        finish_hidden_gradient(product, self.weight, softmax, out)
+
+
+class _Float8WeightGradient:
+    """Collects the operands of gradient.T [vocabulary, tokens] @ hidden [tokens, dim].
+
+    A rare word's row is tiny throughout, and Adam magnifies it, so the gradient needs e5m2's range. Its
+    two mantissa bits are too few for the target's entry, the largest. So each token's gradient is divided
+    by that entry's mantissa, which leaves a power of two, and its hidden state is multiplied by it.
+    """
+
+    def __init__(self, hidden: Tensor, vocabulary: int) -> None:
+        self.hidden = hidden
+        self.gradient = hidden.new_empty((vocabulary, len(hidden)), dtype=E5M2)
+        self.mantissas: list[Tensor] = []
+
+    def next_chunk(self, softmax: Softmax) -> tuple[Tensor, Tensor]:
+        """Where the chunk's transposed gradient goes, and each token's gain."""
+        start = sum(map(len, self.mantissas))
+        # From 0.5 to 1, or zero. frexp would split 1 into 0.5 and a 2 that does not fit.
+        mantissa = torch.frexp(softmax.rest.float().clamp(max=1 - 2**-24)).mantissa
+        self.mantissas.append(mantissa)
+        return self.gradient[:, start : start + len(mantissa)], _FLIPPED_GAIN / mantissa.clamp(min=0.5)
+
+    def operands(self) -> list[Tensor]:
+        hidden = quantize_transposed(self.hidden, Target(E4M3, WHOLE, fold=torch.cat(self.mantissas)))
+        return [self.gradient, row_major(hidden.data), hidden.scale]
+
+
+class _Sum:
+    """Of matrices like `like`. The first term becomes the total, so nothing is filled with zeros."""
+
+    def __init__(self, like: Tensor, products: int) -> None:
+        self.like = like
+        self.dtype = like.dtype if products <= _MOST_PRODUCTS_IN_BF16 else precise(like.dtype)
+        self.total: Tensor | None = None
+
+    def add(self, term: Tensor) -> None:
+        self.total = term.to(self.dtype) if self.total is None else self.total.add_(term)
+
+    def add_product(self, a: Tensor, b: Tensor) -> None:
+        if self.total is not None and self.total.dtype == a.dtype:
+            self.total.addmm_(a, b)
+        else:
+            self.add(a @ b)
+
+    def result(self) -> Tensor:
+        return torch.zeros_like(self.like) if self.total is None else self.total.to(self.like.dtype)

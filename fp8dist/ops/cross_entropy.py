@@ -8,19 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..dtensors import from_local, to_local, waited
 from ..matmul import autocast_dtype, without_autocast
-from ..recipe import E4M3, E5M2, Cast, Recipe, recipe_name, resolve_recipe
+from ..recipe import E4M3, E5M2, Recipe, recipe_name, resolve_recipe
 from ..torch_internals import fsdp_unit_of, process_group_named, sharded_parameters
-from .chunked_loss import IGNORE_INDEX, summed_loss
+from . import chunked_loss
+from .chunked_loss import IGNORE_INDEX, aligned, summed_loss, times, weight_gradient
+from .softmax import precise
 
 
 class CrossEntropyHead(nn.Module):
     """`F.cross_entropy(F.linear(hidden, weight), targets)`, holding the logits of `chunk_tokens` at most.
 
     With a weight that is a DTensor of `Shard(0)`, each rank computes its own part of the vocabulary, and
-    all must pass the same targets. A `recipe` runs the loss's three matrix products in FP8.
+    all must pass the same targets. A `recipe` runs the two gradients' products in FP8, but not the logits'.
     """
 
     def __init__(
@@ -131,40 +134,20 @@ def _whole(tensor: Tensor) -> Tensor:
     return waited(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
 
-def _as_numbers(recipe: Recipe | None) -> list[int]:
-    """An operator takes no objects. The history is left out: the head scales by the current amax."""
-    if recipe is None:
-        return []
-    numbers = [int(recipe.high_precision_weight_grad), int(recipe.fast_accum)]
-    for cast in (recipe.input, recipe.weight, recipe.grad_output):
-        numbers += [int(cast.dtype == E5M2), cast.tile[0] or 0, cast.tile[1] or 0]
-    return numbers
-
-
-def _from_numbers(numbers: list[int]) -> Recipe | None:
-    if not numbers:
-        return None
-    input, weight, grad_output = (
-        Cast(E5M2 if numbers[i] else E4M3, (numbers[i + 1] or None, numbers[i + 2] or None))
-        for i in (2, 5, 8)
-    )
-    return Recipe(
-        input, weight, grad_output, high_precision_weight_grad=bool(numbers[0]), fast_accum=bool(numbers[1])
-    )
-
-
 def _summed_loss(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
     needs_hidden_grad: bool,
     needs_weight_grad: bool,
+    leaves_product: bool,
+    hidden_grad_in_fp8: bool,
+    weight_grad_in_fp8: bool,
     first_token: int,
     vocab_size: int,
     chunk_tokens: int,
-    recipe: list[int],
     group_name: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     with without_autocast(hidden.device):
         return summed_loss(
             hidden,
@@ -175,7 +158,9 @@ def _summed_loss(
             chunk_tokens=chunk_tokens,
             needs_hidden_grad=needs_hidden_grad,
             needs_weight_grad=needs_weight_grad,
-            recipe=_from_numbers(recipe),
+            hidden_grad_in_fp8=hidden_grad_in_fp8,
+            weight_grad_in_fp8=weight_grad_in_fp8,
+            leaves_product=leaves_product,
             group=process_group_named(group_name) if group_name else None,
         )
 
@@ -186,13 +171,26 @@ _summed_loss_operator = torch.library.custom_op("fp8dist::summed_loss", _summed_
 
 @_summed_loss_operator.register_fake
 def _(
-    hidden: Tensor, weight: Tensor, targets: Tensor, needs_hidden_grad: bool, needs_weight_grad: bool, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        hidden.new_empty((), dtype=torch.promote_types(hidden.dtype, torch.float32)),
-        hidden.new_empty(hidden.shape if needs_hidden_grad else 0),
-        weight.new_empty(weight.shape if needs_weight_grad else 0),
-    )
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    needs_hidden_grad: bool,
+    needs_weight_grad: bool,
+    leaves_product: bool,
+    *_: Any,
+) -> list[Tensor]:
+    loss = hidden.new_empty((), dtype=precise(hidden.dtype))
+    hidden_grad = hidden.new_empty(hidden.shape if needs_hidden_grad else 0)
+    if not leaves_product:
+        return [loss, hidden_grad, weight.new_empty(weight.shape if needs_weight_grad else 0)]
+    (vocabulary, dim), tokens = weight.shape, aligned(hidden.shape[0])
+    return [
+        loss,
+        hidden_grad,
+        weight.new_empty((vocabulary, tokens), dtype=E5M2),
+        hidden.new_empty((dim, tokens), dtype=E4M3),
+        hidden.new_empty((1, 1), dtype=torch.float32),
+    ]
 
 
 class _MeanLoss(torch.autograd.Function):
@@ -209,32 +207,44 @@ class _MeanLoss(torch.autograd.Function):
         recipe: Recipe | None,
         group_name: str,
     ) -> Tensor:
-        ctx.needed = (grad_enabled and hidden.requires_grad, grad_enabled and weight.requires_grad)
+        for_hidden, for_weight = grad_enabled and hidden.requires_grad, grad_enabled and weight.requires_grad
+        weight_grad_in_fp8 = for_weight and recipe is not None and not recipe.high_precision_weight_grad
+        # In backward, the product's scale applies the loss's gradient, which saves a pass over the result.
+        # A graph for any number of tokens cannot know that one product is enough.
+        tokens = hidden.shape[0]
+        leaves_product = (
+            weight_grad_in_fp8
+            and statically_known_true(tokens > 0)
+            and statically_known_true(tokens <= chunked_loss.CHUNKS_PER_PRODUCT * chunk_tokens)
+        )
         compute = _summed_loss_operator if torch.compiler.is_compiling() else _summed_loss
-        total, hidden_grad, weight_grad = compute(
+        total, *gradients = compute(
             hidden,
             weight,
             targets,
-            ctx.needed[0],
-            ctx.needed[1],
+            for_hidden,
+            for_weight,
+            leaves_product,
+            for_hidden and recipe is not None,
+            weight_grad_in_fp8,
             first_token,
             vocab_size,
             chunk_tokens,
-            _as_numbers(recipe),
             group_name,
         )
         count = (targets != IGNORE_INDEX).sum()
-        ctx.save_for_backward(hidden_grad, weight_grad, count)
+        ctx.needed, ctx.dtype = (for_hidden, for_weight), weight.dtype
+        ctx.save_for_backward(count, *gradients)
         return total / count
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        *sums, count = ctx.saved_tensors
+        count, hidden_grad, *weight_parts = ctx.saved_tensors
         # A factor with dimensions keeps its precision; a scalar tensor would be rounded to bf16 first.
         factor = (grad / count.clamp(min=1)).reshape(1, 1)
-        grads = [
-            torch.mul(summed, factor, out=torch.empty_like(summed)) if needed else None
-            for summed, needed in zip(sums, ctx.needed, strict=True)
-        ]
-        return *grads, *[None] * 7
+        return (
+            times(hidden_grad, factor) if ctx.needed[0] else None,
+            weight_gradient(weight_parts, factor, ctx.dtype) if ctx.needed[1] else None,
+            *[None] * 7,
+        )

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -12,16 +13,22 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8dist
-from fp8dist.ops import CrossEntropyHead, chunked_loss
+from fp8dist.ops import CrossEntropyHead, softmax
+from fp8dist.recipe import E4M3, E5M2
 from tests.ranks import run_on_ranks
 
-from .triton_tools import compiled_for_sm90, interpret, needs_triton, reference
+from .helpers import error
+from .triton_tools import KernelLaunches, compiled_for_sm90, interpret, needs_triton, reference
 
 RECIPES = [*fp8dist.RECIPES, fp8dist.Recipe(high_precision_weight_grad=True)]
 
 
 def problem(tokens=(2, 19), dim=24, vocab=37, chunk=16, dtype=torch.float32, recipe=None, device="cpu"):
     torch.manual_seed(0)
+    if device == "meta":
+        head = CrossEntropyHead(dim, vocab, chunk, recipe, device, dtype)
+        hidden = torch.empty(*tokens, dim, device=device, dtype=dtype, requires_grad=True)
+        return head, hidden, torch.empty(tokens, device=device, dtype=torch.int64)
     head = CrossEntropyHead(dim, vocab, chunk, recipe).to(device, dtype)
     targets = torch.randint(vocab, tokens)
     targets.view(-1)[1::5] = -100
@@ -68,12 +75,85 @@ def test_many_chunks_do_not_lose_the_weight_gradient_to_bf16():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_fp8(recipe):
+def test_fp8_rounds_the_gradients_and_not_the_loss(recipe):
     case = problem((150,), 136, 257, chunk=140, recipe=recipe)
-    actual, expected = results(*case), exact(*case)
-    assert_near(actual[:1], expected[:1], 0.005)
-    assert_near(actual, expected, 0.09)
-    assert (actual[1] - expected[1]).norm() > 0.01 * expected[1].norm()
+    loss, hidden_error, weight_error = map(error, results(*case), exact(*case))
+    assert loss < 1e-6
+    assert 1e-4 < hidden_error < 0.01
+    assert weight_error < 1e-5 if case[0].recipe.high_precision_weight_grad else 0.01 < weight_error < 0.03
+
+
+@settings(max_examples=25)
+@given(
+    tokens=st.integers(1, 200),
+    dim=st.integers(24, 40),
+    vocab=st.integers(5, 300),
+    chunk=st.integers(1, 40),
+    dtype=st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_fp8_at_any_size(tokens, dim, vocab, chunk, dtype):
+    case = problem((tokens,), dim, vocab, chunk, dtype, "rowwise")
+    actual = results(*case)
+    assert [tensor.dtype for tensor in actual] == [torch.promote_types(dtype, torch.float32), dtype, dtype]
+    assert_near(actual, exact(*case), 0.05)
+
+
+@pytest.mark.parametrize("recipe", [None, "rowwise"])
+def test_confident_tokens_keep_their_gradients(recipe):
+    """Their targets' probabilities round to 1 in fp32."""
+    head, _, targets = problem((32,), dim=256, recipe=recipe)
+    rows = head.weight.detach()[targets.clamp(min=0)]
+    case = head, (19 * rows / rows.square().sum(1, keepdim=True)).requires_grad_(), targets
+    expected = exact(*case)
+    assert expected[0] < 1e-6
+    assert_near(results(*case), expected, 0.05 if recipe else 1e-4)
+
+
+def test_fp8_keeps_the_rows_of_rare_words():
+    head, hidden, targets = case = problem((256,), 32, 400, 64, recipe="rowwise")
+    hidden.data[:, 0], head.weight.data[:, 0] = 1, -torch.linspace(0, 15, 400)
+    targets.clamp_(max=20)
+    actual, expected = results(*case)[2], exact(*case)[2]
+    sizes = expected.norm(dim=1)
+    assert sizes.min() < 1e-6 * sizes.max()
+    assert ((actual - expected).norm(dim=1) / sizes).max() < 0.1
+
+
+def check_that_faults_show(recipe, device="cpu"):
+    for value in (math.inf, math.nan):
+        for place in ("hidden", "weight"):
+            head, hidden, targets = case = problem((20,), recipe=recipe, device=device)
+            (hidden if place == "hidden" else head.weight).data[2, 3] = value
+            assert not any(result.isfinite().all() for result in results(*case))
+    # Finite operands, of which one logit overflows: the target's, then another.
+    for column in (0, 1):
+        head, hidden, targets = case = problem((20,), recipe=recipe, device=device)
+        hidden.data[:, 3], head.weight.data[:, 3] = 0, 0
+        hidden.data[2, 3], head.weight.data[column, 3], targets[2] = 1e20, 1e20, 0
+        assert not any(result.isfinite().all() for result in results(*case))
+
+
+@pytest.mark.parametrize("recipe", [None, "rowwise"])
+def test_inf_and_nan_reach_the_loss_and_both_gradients(recipe):
+    check_that_faults_show(recipe)
+
+
+def test_fp8_ignores_the_size_of_tokens_that_are_not_counted():
+    _, hidden, targets = case = problem(recipe="rowwise")
+    hidden.data[targets == -100] *= 1e8
+    assert_near(results(*case), exact(*case), 0.04)
+
+
+def test_fp8_gives_either_gradient_alone_and_again():
+    head, hidden, targets = case = problem(recipe="rowwise")
+    loss, *both = results(*case)
+    for wanted, frozen, expected in zip((hidden, head.weight), (head.weight, hidden), both, strict=True):
+        wanted.requires_grad_(), frozen.requires_grad_(False)
+        tripled = 3 * head(hidden, targets)
+        for _ in range(2):
+            assert torch.equal(torch.autograd.grad(tripled, wanted, retain_graph=True)[0], expected)
+    with torch.no_grad():
+        torch.testing.assert_close(head(hidden, targets), loss)
 
 
 def test_logits_autocast_no_grad_and_frozen_weight():
@@ -91,9 +171,10 @@ def test_logits_autocast_no_grad_and_frozen_weight():
     assert_near([hidden.grad], expected[1:2], 1e-5)
 
 
+@pytest.mark.parametrize("recipe", [None, "rowwise"])
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_no_counted_target_gives_nan_and_zero_gradients_as_torch_does(tokens):
-    head, hidden, targets = problem((tokens,))
+def test_no_counted_target_gives_nan_and_zero_gradients_as_torch_does(tokens, recipe):
+    head, hidden, targets = problem((tokens,), recipe=recipe)
     loss, *grads = results(head, hidden, targets.fill_(-100))
     assert loss.isnan()
     assert not any(grad.any() for grad in grads)
@@ -148,6 +229,13 @@ def test_compiles_once_for_any_number_of_tokens(backend, recipe):
         compiled(hidden, targets + 1000)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiles_with_the_weight_product_in_backward(backend):
+    head, hidden, targets = case = problem(recipe="rowwise")
+    compiled = torch.compile(head, fullgraph=True, backend=backend)
+    torch.testing.assert_close(results(compiled, hidden, targets), results(*case))
+
+
 def _vocabulary_parallel():
     mesh = init_device_mesh("cpu", (3,))
     for vocab, recipe in ((37, None), (2, None), (37, "rowwise"), (2, "tensorwise")):  # 2: an empty shard
@@ -158,7 +246,7 @@ def _vocabulary_parallel():
             if layout is not None:
                 hidden = distribute_tensor(hidden.detach(), mesh, [layout]).requires_grad_()
             actual = results(head, hidden, targets)
-            assert_near(actual, expected, 0.09 if recipe else 1e-5)
+            assert_near(actual, expected, 0.05 if recipe else 1e-5)
             assert layout is None or actual[1].placements == (layout,)
             assert_near([head(hidden)], [logits], 1e-6)
 
@@ -202,20 +290,39 @@ def test_tied_under_fsdp():
 
 def compare_kernels_with_definition(dtype, device="cpu"):
     def run(logits, targets):
-        log_totals = chunked_loss.log_sum_exp(logits)
-        gradient = chunked_loss.into_gradient(logits.clone(), log_totals, targets, targets != -100)
-        return log_totals.cpu(), gradient.cpu()
+        losses, chunk = softmax.losses_and_softmax(logits, targets, targets != -100, None)
+        gradient = softmax.into_gradient(logits.clone(), chunk)
+        return [tensor.cpu() for tensor in (losses, chunk.rest, gradient)]
+
+    def cast(logits, targets):
+        _, chunk = softmax.losses_and_softmax(logits, targets, targets != -100, None)
+        straight = torch.empty_like(logits, dtype=E4M3)
+        wider = logits.new_zeros(logits.shape[1], len(logits) + 32).to(E5M2)
+        gain = torch.linspace(2**14, 2**15, len(logits)).to(logits.device)
+        softmax.cast_gradient(logits, chunk, straight, wider[:, 16:-16], gain)
+        return [tensor.cpu().float() for tensor in (straight, wider)]
 
     torch.manual_seed(0)
-    for columns in (0, 1, 257, 9000):
+    for columns in (1, 257, 9000):
         logits = (torch.randn(6, columns) * 20).to(dtype)
         logits[0, 1:4500], logits[1, -1:] = -math.inf, math.nan
         targets = torch.tensor([0, 0, columns - 1, -100, columns + 3, -7])
         actual = run(logits.to(device), targets.to(device))
         with reference():
             torch.testing.assert_close(actual, run(logits, targets), equal_nan=True)
-    case = problem((24,), dtype=dtype, device=device)
-    assert_near(results(*case), exact(*case), 0.01)
+
+    logits, targets = (torch.randn(144, 272) * 3).to(dtype), torch.randint(-20, 290, (144,))
+    targets[::7] = -100
+    actual = cast(logits.to(device), targets.to(device))
+    with reference():
+        for ours, theirs in zip(actual, cast(logits, targets), strict=True):
+            # The last bit of an exponential can decide a rounding, and sm89 rounds twice.
+            assert (ours != theirs).float().mean() < 0.01
+            torch.testing.assert_close(ours, theirs, rtol=0.25, atol=2**-9)
+
+    for recipe, tokens, tolerance in ((None, 24, 0.01), ("rowwise", 24, 0.04), ("rowwise", 70, 0.04)):
+        case = problem((tokens,), dtype=dtype, recipe=recipe, device=device)
+        assert_near(results(*case), exact(*case), tolerance)
 
 
 @needs_triton
@@ -225,10 +332,45 @@ def test_kernels_match_the_definition(dtype):
 
 
 @needs_triton
-def test_kernels_compile():
+def test_kernels_show_inf_and_nan():
+    interpret(check_that_faults_show, "rowwise")
+
+
+@needs_triton
+@pytest.mark.parametrize("vocab", [128256, pytest.param(50257, marks=pytest.mark.slow)])
+def test_kernels_compile_to_wide_loads_and_stores(vocab):
     with compiled_for_sm90() as binaries:
-        results(*problem(vocab=5000, dtype=torch.bfloat16, device="meta"))
-    assert len(binaries) == 2
+        for recipe in ("rowwise", RECIPES[-1]):
+            results(*problem((1001,), 2048, vocab, 4096, torch.bfloat16, recipe, "meta"))
+    ours = [binary for binary in binaries if re.search("logit|hidden_gradient", binary.name)]
+    assert len({binary.name for binary in ours}) == 4
+    for binary in ours:
+        ptx = binary.asm["ptx"]
+        assert re.search(r"ld\.global\.v4\.b32", ptx)
+        assert not re.search(r"(max|min)\.NaN|(ld|st)\.global\S*\.b8", ptx)
+        if "gradient" in binary.name:
+            assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+
+
+@needs_triton
+def test_fp8_reads_the_logits_twice_and_writes_the_weight_gradient_once():
+    tokens, dim, vocab = 16384, 2048, 128256
+    outputs = []
+
+    class Record(KernelLaunches):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            is_large = isinstance(result, torch.Tensor) and result.numel() >= vocab * dim
+            if is_large and not func.is_view and "empty" not in func.name():
+                outputs.append(func.name())
+            return result
+
+    case = problem((tokens,), dim, vocab, 4096, torch.bfloat16, "rowwise", "meta")
+    with Record() as launches:
+        results(*case)
+    assert outputs == ["aten::mm"] * 4 + ["aten::_scaled_mm"]
+    touched = [tensor for _, reads, writes in launches.calls for tensor in (*reads, *writes)]
+    assert sum(t.nbytes for t in touched if t.numel() == 4096 * vocab) == (2 + 2 + 1 + 1) * tokens * vocab
 
 
 @needs_triton
@@ -243,7 +385,23 @@ def test_fp8_products_pass_the_cuda_checks(recipe):
 def test_on_a_gpu(recipe):
     compare_kernels_with_definition(torch.bfloat16, "cuda")
     case = problem((1000,), 256, 5001, 384, torch.bfloat16, recipe, "cuda")
-    assert_near(results(*case), exact(*case), 0.09 if recipe else 0.01)
+    assert_near(results(*case), exact(*case), 0.04 if recipe else 0.01)
+    assert all(map(torch.equal, results(*case), results(*case)))
+    check_that_faults_show(recipe, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1000, 20000])
+def test_fp8_never_waits_for_the_gpu_and_reaches_past_two_gigabytes(tokens):
+    head, hidden, targets = case = problem((tokens,), 256, 151936, 4096, torch.bfloat16, "rowwise", "cuda")
+    results(*case)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = results(*case)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    head.recipe = None
+    assert_near(actual, results(head, hidden, targets), 0.04)
 
 
 def test_fp8_keeps_the_tail_of_a_large_vocabulary():

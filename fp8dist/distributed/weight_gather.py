@@ -1,7 +1,5 @@
 """Casts weight shards with scales that every rank knows, so that only their bytes need gathering."""
 
-import math
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,10 +11,14 @@ from ..history import AmaxHistory, roll
 from ..linear import Float8Linear
 from ..operands import Target, grid_shape, rounded
 from ..quantize import quantize, tile_amax
-from ..recipe import E4M3, Tile
+from ..recipe import E4M3, ROW, WHOLE, Tile
 from ..tensor import Float8Tensor
-from ..torch_internals import ShardedParameter, bookkeeping, copy_each, fsdp_has_run, in_backward, version_of
+from ..torch_internals import ShardedParameter, bookkeeping, fsdp_has_run, in_backward, version_of
 from .shard import local_shard
+
+# Small shards are copied into one matrix of up to this size, which takes a GPU less time than a launch
+# for each would. Larger ones are read where they lie.
+_MOST_BYTES_JOINED = 1 << 24
 
 
 class WeightGather:
@@ -36,17 +38,6 @@ class WeightGather:
         self.is_fresh = False
         self.held: tuple[Tensor, Tensor] | None = None
         self.held_version = 0
-
-    def shard_amax(self) -> tuple[int, Tensor]:
-        """The amax of this rank's part of each tile that it touches, and the first such tile's index."""
-        shard = local_shard(self.sharded.parameter)
-        amax = tile_amax(rounded(shard, self.sharded.compute_dtype), self.shard_tile)
-        side = self.tile[self.dim]
-        if side is None or side == 1 or shard.shape[self.dim] == 0:
-            return (self.start if side == 1 else 0), amax
-        lead = self.start % side
-        amax = F.pad(amax, (0, 0, lead, 0) if self.dim == 0 else (lead, 0))
-        return self.start // side, reference.tile_amax(amax, (side, 1) if self.dim == 0 else (1, side))
 
     def cast(self, shard: Tensor) -> tuple[Tensor, Tensor]:
         version = version_of(self.sharded.parameter)
@@ -108,17 +99,67 @@ class ScaleBatch:
             gathers = [gather for gather in gathers if gather.unit is unit]
             histories = [] if in_backward() else histories
         with bookkeeping(like):
-            sizes = [math.prod(gather.grid) for gather in gathers]
-            amax = like.new_zeros(sum(sizes), dtype=torch.float32)
-            places, found = [], []
-            for gather, grid in zip(gathers, amax.split(sizes), strict=True):
-                first, shard_amax = gather.shard_amax()
-                places.append(grid.view(gather.grid).narrow(gather.dim, first, shard_amax.shape[gather.dim]))
-                found.append(shard_amax.to(like.device))
-            copy_each(places, found)
-            (amax,) = roll(histories, like.device, also=[(amax, self.groups)])
-            for gather, scale in zip(gathers, reference.scale_for(amax, E4M3).split(sizes), strict=True):
-                gather.scale, gather.is_fresh = scale.view(gather.grid), True
+            groups = _grouped(gathers)
+            parts = [(_amax_of_shards(group, shards, like.device), self.groups) for group, shards in groups]
+            scales = (reference.scale_for(amax, E4M3) for amax in roll(histories, like.device, also=parts))
+            for (group, _), stacked in zip(groups, scales, strict=True):
+                for gather, scale in zip(
+                    group, stacked.view(len(group), *group[0].grid).unbind(), strict=True
+                ):
+                    gather.scale, gather.is_fresh = scale, True
+
+
+def _grouped(gathers: list[WeightGather]) -> list[tuple[list[WeightGather], list[Tensor]]]:
+    """Weights that can be measured as one, with their shards. Every rank finds the same groups."""
+    groups: dict[tuple, tuple[list[WeightGather], list[Tensor]]] = {}
+    for gather in gathers:
+        shard = local_shard(gather.sharded.parameter)
+        kind = (
+            gather.shape,
+            gather.dim,
+            gather.tile,
+            gather.sharded.compute_dtype,
+            shard.dtype,
+            shard.device,
+        )
+        group, shards = groups.setdefault(kind, ([], []))
+        group.append(gather)
+        shards.append(shard)
+    return list(groups.values())
+
+
+def _amax_of_shards(group: list[WeightGather], shards: list[Tensor], device: torch.device) -> Tensor:
+    """The amax of this rank's part of every tile of each weight, flat; zero where it has no part."""
+    first, count = group[0], len(group)
+    amax = torch.zeros(count, *first.grid, dtype=torch.float32, device=device)
+    if shards[0].numel() == 0:
+        return amax.flatten()
+
+    # Shards are joined along an axis on which each line is measured apart, so that no tile spans two.
+    tile = ROW if first.shard_tile == WHOLE else first.shard_tile
+    axis, at_once = tile.index(1), max(_MOST_BYTES_JOINED // shards[0].nbytes, 1)
+    found = [
+        tile_amax(rounded(_joined(shards[at : at + at_once], axis), first.sharded.compute_dtype), tile)
+        for at in range(0, count, at_once)
+    ]
+    lines = _joined(found, axis).unflatten(axis, (count, -1)).movedim(axis, 0)
+
+    # From lines to the weight's tiles, of which the first and the last may be shared with other ranks.
+    side, dim = first.tile[first.dim], 1 + first.dim
+    if first.tile == WHOLE:
+        lines = lines.amax(1, keepdim=True)
+    elif side is not None and side > 1:
+        lead = first.start % side
+        ends = (lead, -(lead + lines.shape[dim]) % side)
+        lines = (
+            F.pad(lines, (0, 0, *ends) if first.dim == 0 else ends).unflatten(dim, (-1, side)).amax(dim + 1)
+        )
+    amax.narrow(dim, 0 if side is None else first.start // side, lines.shape[dim]).copy_(lines)
+    return amax.flatten()
+
+
+def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
 def padded(shard: Tensor, shape: torch.Size) -> Tensor:

@@ -190,3 +190,10 @@ def add_to_each(tensors: list[Tensor], amount: Tensor) -> None:
 def process_group_named(name: str) -> torch.distributed.ProcessGroup:
     """A custom operator can take a group only by its name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def all_gather_together(tensors: list[Tensor], group: torch.distributed.ProcessGroup) -> list[Tensor]:
+    """One collective that gathers each of `tensors`, of one dtype, along its first dimension."""
+    operators = torch.ops._c10d_functional
+    results = operators.all_gather_into_tensor_coalesced(tensors, group.size(), group.group_name)
+    return [operators.wait_tensor(result) for result in results]

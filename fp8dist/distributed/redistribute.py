@@ -1,9 +1,10 @@
 """Gathers of activations and their gradients at one byte an element, on a one-dimensional mesh."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -13,7 +14,7 @@ from ..operands import Target, as_matrix
 from ..quantize import quantize
 from ..recipe import Tile
 from ..tensor import Float8Tensor, plain
-from ..torch_internals import assert_on_device
+from ..torch_internals import all_gather_together, assert_on_device, is_being_traced
 
 
 def can_gather(tile: Tile, tensor: DTensor) -> bool:
@@ -64,26 +65,51 @@ def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
         _agree(local.new_empty(0, dtype=torch.float32), size, mesh)
         return placed(from_local(plain(local).contiguous(), mesh, [placement], tensor.shape), [Replicate()])
 
-    def all_gather(message: Tensor, extra_columns: int) -> Tensor:
-        message = message.reshape(*local.shape[:-1], message.shape[1])
-        shape = (*tensor.shape[:-1], tensor.shape[-1] + extra_columns)
-        return to_local(placed(from_local(message, mesh, [placement], shape), [Replicate()]))
-
-    matrix, columns = local.matrix(), tensor.shape[-1]
+    matrix = local.matrix()
     if matrix.tile[0] is None or placement.is_shard(tensor.dim() - 1):
         # The tile spans ranks. Moving to the largest of their scales only shifts exponents.
         scale = _agree(matrix.scale.flatten(), size, mesh).view(matrix.scale.shape)
         shifted = quantize(matrix, Target(matrix.data.dtype, matrix.tile, scale))
-        data = all_gather(shifted.data.view(torch.uint8), 0)
+        (data,) = _gather_bytes([shifted.data.view(torch.uint8).reshape(local.shape)], tensor)
     else:
-        # Each row's scales travel behind it, as their one byte of exponent.
+        # The scales cannot travel with this check: their number is the very thing that it doubts.
         _agree(matrix.scale.new_empty(0), size, mesh)
         exponents = (matrix.scale.view(torch.int32) >> 23).to(torch.uint8)
-        rows = all_gather(torch.cat([matrix.data.view(torch.uint8), exponents], 1), exponents.shape[1])
-        data = rows[..., :columns]
-        scale = (as_matrix(rows[..., columns:]).to(torch.int32) << 23).contiguous().view(torch.float32)
-    result = Float8Tensor(data.contiguous().view(matrix.data.dtype), scale, matrix.tile, local.dtype)
+        exponents = exponents.reshape(*local.shape[:-1], exponents.shape[1])
+        data, exponents = _gather_bytes([local.fp8.view(torch.uint8), exponents], tensor)
+        scale = (as_matrix(exponents).to(torch.int32) << 23).view(torch.float32)
+    result = Float8Tensor(data.view(matrix.data.dtype), scale, matrix.tile, local.dtype)
     return from_local(result, mesh, [Replicate()], tensor.shape)
+
+
+def _gather_bytes(shards: list[Tensor], like: DTensor) -> list[Tensor]:
+    """The whole of each of `shards`, which are split as `like` is, through one collective."""
+    dim, ranks = cast(Shard, like.placements[0]).dim, like.device_mesh.size()
+    length = like.shape[dim]
+    longest = (length + ranks - 1) // ranks
+    messages = [_padded(shard, dim, longest).contiguous() for shard in shards]
+    received = all_gather_together(messages, like.device_mesh.get_group())
+    return [_joined(each, dim, ranks).narrow(dim, 0, length).contiguous() for each in received]
+
+
+def _padded(shard: Tensor, dim: int, length: int) -> Tensor:
+    if shard.shape[dim] == length:
+        return shard
+    return F.pad(shard, (0, 0) * (shard.dim() - 1 - dim) + (0, length - shard.shape[dim]))
+
+
+def _joined(received: Tensor, dim: int, ranks: int) -> Tensor:
+    """The ranks' bytes arrive end to end. Joining them along `dim` is a view if nothing lies before it."""
+    shape = [received.shape[0] // ranks, *received.shape[1:]]
+    runs, run_bytes = math.prod(shape[:dim]), math.prod(shape[dim:])
+    shape[dim] *= ranks
+    if runs == 1 or received.numel() == 0:
+        return received.view(shape)
+    parts = received.view(ranks, runs, run_bytes)
+    if is_being_traced(parts) or run_bytes % 8:
+        return parts.transpose(0, 1).contiguous().view(shape)
+    # Uncompiled, a strided copy moves one element at a time, so the elements had better be wide.
+    return parts.view(torch.int64).transpose(0, 1).contiguous().view(torch.uint8).view(shape)
 
 
 def _agree(scales: Tensor, size: int | None, mesh: DeviceMesh) -> Tensor:

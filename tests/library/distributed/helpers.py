@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class Collective(NamedTuple):
@@ -46,10 +47,10 @@ class Wire(TorchDispatchMode):
                 group = dist.distributed_c10d._resolve_process_group(group)
         else:
             return result
-        while isinstance(payload, list):
-            payload = payload[0]
+        parts = tree_leaves(payload)
+        nbytes = sum(part.nbytes for part in parts)
         self.calls.append(
-            Collective(kind, payload.dtype, payload.nbytes, tuple(dist.get_process_group_ranks(group)))
+            Collective(kind, parts[0].dtype, nbytes, tuple(dist.get_process_group_ranks(group)))
         )
         return result
 

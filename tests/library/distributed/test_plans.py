@@ -1,5 +1,6 @@
 """Tensor-parallel plans beyond the grid: odd sizes, outliers, hooks, and PyTorch's own plans."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -11,8 +12,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor, parallel
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fp8dist
+from fp8dist.distributed.redistribute import gather
 
 from ...ranks import run_on_ranks
 from ..helpers import RECIPES, add_cast_hooks, assert_close, converted, error, mlp, run
@@ -62,6 +66,43 @@ def odd_sizes():
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_uneven_tokens_and_widths_on_any_dimension(world_size):
     run_on_ranks(world_size, odd_sizes)
+
+
+class Writes(TorchDispatchMode):
+    """Records each new tensor of at least `nbytes` bytes, with the operator that wrote it."""
+
+    def __init__(self, nbytes):
+        super().__init__()
+        self.nbytes, self.found = nbytes, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        given = {t.untyped_storage().data_ptr() for t in tree_leaves(args) if isinstance(t, torch.Tensor)}
+        for tensor in tree_leaves(result):
+            is_new = type(tensor) is torch.Tensor and tensor.untyped_storage().data_ptr() not in given
+            if is_new and tensor.nbytes >= self.nbytes:
+                self.found.append((func.namespace, tensor.dtype, tensor.nbytes))
+        return result
+
+
+def copies_in_a_gather():
+    for recipe, batch in itertools.product(("rowwise", "blockwise"), (1, 3)):
+        x = torch.randn(batch, 16, 256) * torch.logspace(-9, 9, 16)[:, None]
+        shard = fp8dist.to_float8(distribute_tensor(x, line(), [Shard(1)]), recipe)
+        with Wire() as wire, Writes(x.numel() // 2) as writes:
+            gathered = gather(shard).to_local()
+        expected = fp8dist.to_float8(x, recipe)
+        assert torch.equal(gathered.fp8.view(torch.uint8), expected.fp8.view(torch.uint8))
+        assert torch.equal(gathered.scale, expected.scale)
+        assert [call.kind for call in wire.calls] == ["all_reduce", "all_gather"]
+        interleaving = [("aten", torch.int64, x.numel())] if batch > 1 else []
+        assert writes.found == [("_c10d_functional", torch.uint8, x.numel()), *interleaving]
+
+
+def test_a_gather_copies_nothing_for_one_sequence_and_once_for_several():
+    run_on_ranks(2, copies_in_a_gather)
 
 
 def uneven_local_tensors():

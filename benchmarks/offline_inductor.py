@@ -82,6 +82,8 @@ class Compiled(NamedTuple):
     """What forward keeps for backward, apart from its own inputs."""
 
 
+# With more threads, Inductor hands each kernel to a pool of compilers, which can stall the exit.
+@config.patch(compile_threads=1)
 def compile_for_h100(module: nn.Module, step: Callable[[], object]) -> Compiled:
     """`step` runs forward and backward through `module`, once, on meta tensors."""
     forward, backward = _trace(module, step)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +15,12 @@ from .amax import mesh_groups
 from .conversion import float8_layers
 from .operands import Quantized, Source
 from .recipe import ROLES, WHOLE, Role
-from .torch_internals import bookkeeping
+from .torch_internals import bookkeeping, has_no_data
 
 _AMAX, _ELEMENTS, _NONZERO, _UNDERFLOWED, _SATURATED = range(5)
+_BANDS = 32
+# In elements. Smaller bands would save little memory and cost launches.
+_SMALLEST_BAND = 1 << 21
 
 
 class Health:
@@ -55,20 +59,55 @@ class Health:
 
     def record(self, name: str, role: Role, source: Source, cast: Quantized) -> None:
         with bookkeeping(cast.data):
-            values = reference.values(source)
-            limit = reference.refine_scale(cast.scale, cast.tile, values.shape, (1, 1))
-            became_zero = (cast.data.view(torch.uint8) & 0x7F) == 0
-            figures = [
-                reference.tile_amax(values, WHOLE).squeeze(),
-                values.new_full((), values.numel(), dtype=torch.float64),
-                values.count_nonzero(),
-                (became_zero & (values != 0) & limit.isfinite()).sum(),
-                (values.abs() / limit > reference.FP8_MAX[cast.data.dtype]).sum(),
-            ]
-            total = torch.stack([figure.double() for figure in figures])
+            figures = [_figures(*band) for band in _bands(source, cast)]
             if (earlier := self._totals.get((name, role))) is not None:
-                total = torch.cat([torch.maximum(total, earlier)[:_ELEMENTS], (total + earlier)[_ELEMENTS:]])
-            self._totals[name, role] = total
+                figures.append(earlier)
+            stacked = torch.stack(figures)
+            self._totals[name, role] = torch.cat(
+                [stacked[:, :_ELEMENTS].amax(0), stacked[:, _ELEMENTS:].sum(0)]
+            )
+
+
+def _figures(source: Source, cast: Quantized) -> Tensor:
+    values = reference.values(source)
+    scale = reference.refine_scale(cast.scale, cast.tile, values.shape, (1, 1))
+    became_zero = (cast.data.view(torch.uint8) & 0x7F) == 0
+    figures = [
+        reference.tile_amax(values, WHOLE).squeeze(),
+        values.new_full((), values.numel(), dtype=torch.float64),
+        values.count_nonzero(),
+        (became_zero & (values != 0) & scale.isfinite()).sum(),
+        (values.abs().div_(scale) > reference.FP8_MAX[cast.data.dtype]).sum(),
+    ]
+    return torch.stack([figure.double() for figure in figures])
+
+
+def _bands(source: Source, cast: Quantized) -> Iterator[tuple[Source, Quantized]]:
+    """A few rows at a time, as their figures take several fp32 copies."""
+    rows, columns = cast.data.shape
+    height = max(-(-rows // _BANDS), _SMALLEST_BAND // max(columns, 1))
+    if rows <= height:
+        yield source, cast
+        return
+    # A dry run learns from the first band all that there is to learn: the memory that it takes.
+    for start in range(0, height if has_no_data(cast.data) else rows, height):
+        band = slice(start, min(start + height, rows))
+        yield _rows_of(source, band, rows), _rows_of(cast, band, rows)
+
+
+def _rows_of(part: Any, band: slice, rows: int) -> Any:
+    """Some of the `rows` rows of a source, or what they need of one of its fields."""
+    if isinstance(part, Quantized):
+        tile = (1, part.tile[1])
+        scale = reference.refine_scale(part.scale, part.tile, part.data.shape, tile)
+        return Quantized(part.data[band], scale[band], tile)
+    if hasattr(part, "_fields"):
+        return part._make(_rows_of(field, band, rows) for field in part)
+    if isinstance(part, Tensor) and part.dim() == 3:
+        # Tables by position, through which the rows run in turn.
+        return part[:, torch.arange(band.start, band.stop, device=part.device) % part.shape[1]]
+    is_matrix = isinstance(part, Tensor) and part.dim() == 2 and len(part) == rows
+    return part[band] if is_matrix else part
 
 
 @contextmanager

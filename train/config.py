@@ -206,6 +206,11 @@ class Config(Section):
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
 
+    def samples_health(self, step: int) -> bool:
+        interval = self.metrics.health_interval if self.float8.enabled else 0
+        # The first step too: if a sample does not fit in memory, that shows at once.
+        return interval > 0 and (step == 1 or step % interval == 0)
+
 
 def shipped_configs() -> dict[str, Path]:
     """By name. A wheel has them inside the package, and a checkout beside it."""

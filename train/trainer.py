@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
@@ -84,13 +84,13 @@ class Trainer:
         lr = self._learning_rate(step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        interval = self.config.metrics.health_interval if self.config.float8.enabled else 0
-        # The first step too: if a sample does not fit in memory, that shows at once.
-        sampled = _due(step, interval) or (interval > 0 and step == 1)
-        with fp8dist.record_health(self.model) if sampled else nullcontext() as recorder:
+        with self._health_sample(step) as recorder:
             loss = train_step(self.model, self.optimizer, tokens, self.job.layout.micro_batch)
         health = recorder.summary() if recorder else {}
         return Outcome(step, lr, loss, self.optimizer.grad_norm, self.stop_signal.is_set(), health)
+
+    def _health_sample(self, step: int) -> AbstractContextManager:
+        return fp8dist.record_health(self.model) if self.config.samples_health(step) else nullcontext()
 
     def _read_outcomes(self, leave: int) -> None:
         while len(self._unread) > leave:
@@ -101,7 +101,9 @@ class Trainer:
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.skipped else 0
             if outcome.skipped:
                 tokens = self._to_device(self.batches.at(step - 1))  # Batches count from 0.
-                extra["skipped"] = first_fault(self.model, tokens, self.job.layout.micro_batch)
+                extra["skipped"] = first_fault(
+                    self.model, tokens, self.job.layout.micro_batch, self._health_sample(step)
+                )
                 logger.warning("Step %d was skipped for a non-finite value: %s", step, extra["skipped"])
             if self._validates(step):
                 extra["validation_loss"] = self._validate()

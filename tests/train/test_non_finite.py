@@ -79,6 +79,62 @@ def test_several_in_a_row_stop_the_run_and_spare_the_last_good_checkpoint(lag, t
     assert saved_steps(tmp_path / "run") == ["2"]
 
 
+def diagnosis_of_step_3(run_dir, prepare, **options):
+    """`prepare` gets the model, and a function that spoils a tensor whenever the batch is that of step 3."""
+    with open_run(tiny_config(run_dir, training__steps=4, **options)) as (trainer, _):
+        batch, seen = trainer.batches.at(2)[:, :-1], []
+        trainer.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        prepare(trainer.model, lambda tensor: tensor * math.nan if torch.equal(seen[-1], batch) else tensor)
+        trainer.train(0)
+    ((step, diagnosis),) = [(row["step"], row["skipped"]) for row in rows(run_dir) if "skipped" in row]
+    assert step == 3
+    return diagnosis
+
+
+def test_a_fault_of_the_compiler_is_not_called_transient(tmp_path):
+    graphs = []
+
+    def miscompile(model, spoil):
+        def backend(graph, _):
+            graphs.append(graph)
+            return lambda *inputs: [spoil(output) for output in graph(*inputs)]
+
+        model.blocks[1].compile(backend=backend, fullgraph=True)
+
+    diagnosis = diagnosis_of_step_3(tmp_path / "run", miscompile)
+    assert diagnosis.startswith("it recurs in the loss when the step runs as it did, but not uncompiled")
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("health_interval", [0, 3])
+def test_a_fault_that_hooks_would_hide_is_not_called_transient(health_interval, tmp_path):
+    def fail_in_backward_unless_watched(model, spoil):
+        layer = model.blocks[0].attention.out
+
+        def fault(_, __, output):
+            if not layer._forward_hooks and (layer.probe is not None) == bool(health_interval):
+                output.register_hook(spoil)
+
+        model.blocks[0].register_forward_hook(fault)
+
+    diagnosis = diagnosis_of_step_3(
+        tmp_path / "run", fail_in_backward_unless_watched, metrics__health_interval=health_interval
+    )
+    assert diagnosis.startswith("it recurs in the gradient of blocks.0.feed_forward.down.weight when")
+
+
+def test_a_fault_that_never_recurs_is_called_transient(tmp_path):
+    def fail_once(model, spoil):
+        def fault(_, __, output):
+            if (spoiled := spoil(output)) is not output:
+                hook.remove()
+            return spoiled
+
+        hook = model.blocks[0].register_forward_hook(fault)
+
+    assert diagnosis_of_step_3(tmp_path / "run", fail_once, float8__recipe="delayed").endswith("transient")
+
+
 def test_reading_outcomes_a_step_late_changes_nothing(tmp_path):
     train_until_signal(tiny_config(tmp_path / "prompt", checkpoint__interval=0), 4)
     with open_run(tiny_config(tmp_path / "late", checkpoint__interval=0)) as (trainer, _):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+import fp8dist
 from fp8dist.hardware import as_on_h100
 
 from .build import build_model, distribute, optimizer_for
@@ -30,6 +31,8 @@ class StepCost:
     weight_bytes: int
     optimizer_bytes: int
     peak_bytes: int
+    """Of the worst step, which may be one that samples health."""
+    ordinary_peak_bytes: int
     calls: Counter[str]
     bytes_sent: Counter[str]
 
@@ -58,7 +61,7 @@ def _measure(model: Llama, optimizer: Optimizer, config: Config, layout: Layout)
     meter = Meter()
     meter.track([list(model.parameters()), state])
     at_start: list[tuple[Counter, Counter]] = []
-    model.register_forward_pre_hook(
+    counting = model.register_forward_pre_hook(
         lambda *_: at_start.append((meter.calls.copy(), meter.bytes_sent.copy())), prepend=True
     )
     with meter:
@@ -66,7 +69,14 @@ def _measure(model: Llama, optimizer: Optimizer, config: Config, layout: Layout)
     for _ in range(micro_batches - run):
         meter.calls += at_start[2][0] - at_start[1][0]
         meter.bytes_sent += at_start[2][1] - at_start[1][1]
-    return StepCost(weight_bytes, optimizer_bytes, meter.peak_bytes, meter.calls, meter.bytes_sent)
+    counting.remove()
+
+    ordinary_peak, calls, bytes_sent = meter.peak_bytes, meter.calls.copy(), meter.bytes_sent.copy()
+    if config.samples_health(1):
+        # From the second micro-batch on, the gradients are there as well.
+        with meter, fp8dist.record_health(model):
+            train_step(model, optimizer, tokens[: 2 * layout.micro_batch], layout.micro_batch)
+    return StepCost(weight_bytes, optimizer_bytes, meter.peak_bytes, ordinary_peak, calls, bytes_sent)
 
 
 def predict(config: Config, ranks: int, ranks_per_node: int) -> StepCost:
@@ -96,6 +106,7 @@ def report(config: Config, ranks: int, ranks_per_node: int) -> str:
         "weights": [_size(cost.weight_bytes) for cost in costs],
         "optimizer state": [_size(cost.optimizer_bytes) for cost in costs],
         "peak memory": [_size(cost.peak_bytes) for cost in costs],
+        "  with no health sample": [_size(cost.ordinary_peak_bytes) for cost in costs],
     }
     for kind in sorted({kind for cost in costs for kind in cost.calls}):
         rows[f"{kind}: calls"] = [f"{cost.calls[kind]:,}" for cost in costs]
@@ -108,7 +119,7 @@ def report(config: Config, ranks: int, ranks_per_node: int) -> str:
             "",
             *(f"{label:<24}" + "".join(f"{cell:>14}" for cell in cells) for label, cells in rows.items()),
             "",
-            "Memory counts the tensors of an uncompiled step.",
+            "Memory counts the tensors of the worst step, uncompiled.",
             "Leave room for the CUDA context, NCCL's buffers and the allocator's slack.",
         ]
     )

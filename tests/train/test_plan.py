@@ -5,11 +5,14 @@ import torch
 import torch.distributed as dist
 
 import fp8dist
+from fp8dist.health import Health
 from fp8dist_train import plan
 from fp8dist_train.build import resolve
 from fp8dist_train.cli import main
+from fp8dist_train.config import load_config
 from fp8dist_train.layout import choose_layout
 from fp8dist_train.meter import Meter
+from fp8dist_train.session import open_run
 from tests.ranks import run_on_ranks
 
 from .runs import tiny_config
@@ -35,6 +38,36 @@ def test_the_prediction_matches_a_real_step(ranks, tp, tmp_path):
         )
     assert (predicted.weight_bytes, predicted.optimizer_bytes) == (real.weight_bytes, real.optimizer_bytes)
     assert predicted.peak_bytes == pytest.approx(real.peak_bytes, rel=0.1)
+
+
+def peak_of_a_run(config):
+    with open_run(config) as (trainer, _), Meter() as meter:
+        meter.track([list(trainer.model.parameters()), list(trainer.optimizer.state.values())])
+        trainer.train(0)
+    return meter.peak_bytes
+
+
+def test_the_peak_is_that_of_the_worst_step_of_a_run(tmp_path, monkeypatch):
+    # Whatever a sample costs at this size, it is made the largest thing in the step.
+    def costly_record(*_):
+        torch.empty(1 << 24, dtype=torch.uint8)
+
+    monkeypatch.setattr(Health, "record", costly_record)
+    options = {"training__steps": 2, "training__micro_batch": 4, "checkpoint__interval": 0}
+    sampling, plain = (
+        resolve(tiny_config(tmp_path / str(interval), metrics__health_interval=interval, **options))
+        for interval in (100, 0)
+    )
+    predicted, unsampled = plan.predict(sampling, 1, 1), plan.predict(plain, 1, 1)
+    assert predicted.peak_bytes == pytest.approx(peak_of_a_run(sampling), rel=0.01)
+    assert predicted.ordinary_peak_bytes == unsampled.peak_bytes < 1 << 24
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_a_health_sample_adds_under_a_quarter_to_the_memory_of_one_block(recipe):
+    one_block = {"model.n_layers": 1, "model.vocab_size": 256, "training.global_batch": 8}
+    cost = plan.predict(load_config("llama-1b", one_block | {"float8.recipe": recipe}), 1, 1)
+    assert cost.peak_bytes < 1.25 * cost.ordinary_peak_bytes
 
 
 def test_traffic_is_what_the_arithmetic_says(tmp_path):

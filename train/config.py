@@ -116,7 +116,7 @@ class Float8Config(Section):
     min_features: NonNegativeInt = 0
     """Keep layers with a side below this in high precision."""
     head: bool = False
-    """Run the output head in FP8 too."""
+    """Run the output head's two backward products in FP8. The logits stay in high precision."""
     save_swiglu: bool = False
     """Keep the input of SwiGLU, a block's largest activation, in FP8 for backward."""
     reduce_scatter: bool = False

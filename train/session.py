@@ -153,7 +153,7 @@ def _log_summary(config: Config, job: Job, model: Llama) -> None:
         layout.micro_batch,
     )
     if config.float8.enabled:
-        head = "in FP8" if config.float8.head else "in high precision"
+        head = "in FP8 for backward only" if config.float8.head else "in high precision"
         logger.info("FP8 is on, with the output head %s.\n%s", head, fp8dist.describe(model))
     else:
         logger.info("FP8 is off")

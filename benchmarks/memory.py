@@ -24,8 +24,18 @@ from .contenders import (
 from .counting import AsOnCuda, Traffic, held_bytes, saved_for_backward
 from .measuring import print_table
 
+PEER = Setup("torchao tensorwise", fused=False, optimizer="bf16")
+STATE_SETUPS = [
+    *(dataclasses.replace(PEER, optimizer=name) for name in ("fp32", "bf16", "8-bit")),
+    *(Setup("fp8dist rowwise", fused=False, optimizer=name) for name in ("fp32", "8-bit")),
+    Setup("fp8dist rowwise", fused=True),
+]
 SETUPS = [
-    *(Setup(name, fused=False) for name in (UNCONVERTED, *TORCHAO, "fp8dist tensorwise", "fp8dist rowwise")),
+    *(
+        dataclasses.replace(PEER, linears=name)
+        for name in (UNCONVERTED, *TORCHAO, "fp8dist tensorwise", "fp8dist rowwise")
+    ),
+    Setup(PEER.linears, fused=True),
     *(Setup(name, fused=True) for name in (UNCONVERTED, *FP8DIST)),
     Setup("fp8dist rowwise", fused=True, lean=True),
 ]
@@ -41,11 +51,12 @@ def _forward(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def state_bytes_per_parameter(setup: Setup, shape: Architecture) -> float:
-    """Weights, gradients and optimizer state after a step. PyTorch's AdamW needs fp32 weights."""
-    model = _meta_model(setup, shape, torch.bfloat16 if setup.fused else torch.float32)
+    """Weights, gradients and optimizer state after a step."""
+    model = _meta_model(setup, shape, setup.weights)
     optimizer = build_optimizer(setup, model)
     _forward(model, random_tokens(shape, 1, 128, "meta")).backward()
-    optimizer.step()
+    with torch.compiler.set_stance("force_eager"):  # torchao's optimizers compile themselves
+        optimizer.step()
     tensors = [t for p in model.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
     return held_bytes([*tensors, *model.buffers()]) / sum(p.numel() for p in model.parameters())
 
@@ -61,7 +72,7 @@ def saved_bytes_per_block(setup: Setup, shape: Architecture, tokens: torch.Tenso
 
 
 def step_traffic(setup: Setup, shape: Architecture, tokens: torch.Tensor) -> Counter[str]:
-    """Of the second step. All weights and state are in bf16 here, which favours the baselines."""
+    """Of the second step. The plain model's update counts as one pass over bf16 weights and state."""
     model = _meta_model(setup, shape)
     optimizer = build_optimizer(setup, model)
     for _ in range(2):
@@ -98,29 +109,27 @@ def main() -> None:
     tokens = random_tokens(shape, args.sequences, args.seq_len, "meta")
     saved = {setup: saved_bytes_per_block(setup, shape, tokens) for setup in SETUPS}
     moved = {setup: step_traffic(setup, shape, tokens) for setup in SETUPS}
-    peer = Setup("torchao tensorwise", fused=False)
     print_table(
-        [
-            "set-up",
-            "state, bytes a parameter",
-            "saved by a block, MB",
-            "share",
-            "moved in a step, GB",
-            "share",
-        ],
+        ["set-up", "weights, gradients and optimizer state, bytes a parameter"],
+        [[setup, state_bytes_per_parameter(setup, shape)] for setup in STATE_SETUPS],
+    )
+    print_table(
+        ["eager", "saved by a block, MB", "share", "moved in a step, GB", "share"],
         [
             [
                 setup,
-                state_bytes_per_parameter(setup, dataclasses.replace(shape, n_layers=2)),
                 round(saved[setup] / 1e6),
-                saved[setup] / saved[peer],
+                saved[setup] / saved[PEER],
                 round(moved[setup].total() / 1e9),
-                moved[setup].total() / moved[peer].total(),
+                moved[setup].total() / moved[PEER].total(),
             ]
             for setup in SETUPS
         ],
     )
-    print(f"Shares are of: {peer}.")
+    print(f"Shares are of: {PEER}.")
+    print(
+        "torchao is meant to be compiled, and then saves and moves far less: see benchmarks.compiled_traffic."
+    )
     for setup in SETUPS if args.operators else ():
         largest = ", ".join(f"{name} {count / 1e9:.1f}" for name, count in moved[setup].most_common(12))
         print(f"{setup}, GB: {largest}")

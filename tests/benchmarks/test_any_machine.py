@@ -26,6 +26,10 @@ def test_the_counters_agree_with_arithmetic():
 @needs_triton
 def test_state_bytes():
     assert memory.state_bytes_per_parameter(PEER, SHAPE) == pytest.approx(16)
+    # In 8 bits, each 256 values of a moment share an fp32 scale.
+    for optimizer, expected in (("bf16", 8), ("8-bit", 2 + 2 + 2 * (1 + 4 / 256))):
+        compact = dataclasses.replace(PEER, optimizer=optimizer)
+        assert memory.state_bytes_per_parameter(compact, SHAPE) == pytest.approx(expected, rel=1e-3)
     assert memory.state_bytes_per_parameter(OURS, SHAPE) == pytest.approx(8)
 
 

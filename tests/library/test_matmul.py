@@ -1,7 +1,6 @@
 """The hardware path of the matrix product: layouts, padding and scales."""
 
 import contextlib
-import math
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8dist
+from benchmarks.cuda_product import hopper_scaled_mm
 from fp8dist import hardware, reference
 from fp8dist.matmul import matmul_any_tiles
 from fp8dist.operands import Target
@@ -21,36 +21,6 @@ from fp8dist.recipe import E4M3, E5M2
 from .helpers import assert_close, each_recipe, error, run
 from .strategies import dtypes, formats, sizes, tiles
 from .triton_tools import needs_triton
-
-
-def hopper_scaled_mm(a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum=False):
-    """`torch._scaled_mm` in float64, with the checks of its CUDA source that meta tensors lack."""
-    (m, k), n = a.shape, b.shape[1]
-    assert (a.stride(), b.stride()) == ((k, 1), (1, k))
-    assert k % 16 == n % 16 == 0
-    assert b.dtype == E4M3
-    assert all(t.data_ptr() % 16 == 0 for t in (a, b, a_scale, b_scale))
-    assert a_scale.dtype == b_scale.dtype == torch.float32
-    assert bias is None or (bias.dtype == out_dtype != torch.float32 and bias.shape == (n,))
-
-    def has(scale, shape, stride):
-        return scale.shape == shape and all(
-            s == e or d == 1 for d, s, e in zip(shape, scale.stride(), stride, strict=True)
-        )
-
-    blocks = math.ceil(k / 128)
-    is_tensorwise = a_scale.numel() == b_scale.numel() == 1
-    if not is_tensorwise and not (has(a_scale, (m, 1), (1, 1)) and has(b_scale, (1, n), (n, 1))):
-        assert not use_fast_accum
-        assert m % 4 == 0
-        assert has(a_scale, (m, blocks), (1, m))
-        if not has(b_scale, (blocks, n), (n, 1)):
-            assert has(b_scale, (blocks, math.ceil(n / 128)), (1, blocks))
-            assert blocks % 4 == 0
-            b_scale = b_scale.repeat_interleave(128, 1)[:, :n]
-        a_scale, b_scale = a_scale.repeat_interleave(128, 1)[:, :k], b_scale.repeat_interleave(128, 0)[:k]
-    product = (a.double() * a_scale) @ (b.double() * b_scale)
-    return (product if bias is None else product + bias).to(out_dtype)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Runs and compiles the Triton kernels on a machine with no GPU."""
 
 import contextlib
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -9,10 +10,11 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.interpreter import correct_interpreter
 
 needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton is not installed"
@@ -41,41 +43,11 @@ def reference():
 
 
 def _start_interpreter():
-    import triton.language as tl
-    from triton.runtime import interpreter
-
     import fp8dist.hardware
 
-    fp8dist.hardware._runs_triton = lambda device: True
+    fp8dist.hardware._runs_triton = functools.cache(lambda device: True)
     torch.set_num_threads(1)
-    np.seterr(all="ignore")
-    formats = {
-        tl.float8e4nv: torch.float8_e4m3fn,
-        tl.float8e5: torch.float8_e5m2,
-        tl.bfloat16: torch.bfloat16,
-    }
-    builder = interpreter.InterpreterBuilder
-
-    # The interpreter misrounds to these formats and misreads their subnormals and NaN. Do as the
-    # hardware does: round to nearest even, and saturate FP8.
-    def corrected(original):
-        def convert(self, source, target, *rounding):
-            have, want = source.dtype.scalar, target.scalar
-            if have == tl.float32 and want in formats:
-                values, dtype = torch.tensor(np.array(source.data)), formats[want]
-                if dtype.itemsize == 1:
-                    values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-                bits = values.to(dtype).view(torch.uint8 if dtype.itemsize == 1 else torch.uint16)
-                return interpreter.TensorHandle(bits.numpy(), want)
-            if have in formats and want == tl.float32:
-                values = torch.tensor(np.array(source.data)).view(formats[have]).float()
-                return interpreter.TensorHandle(values.numpy(), want)
-            return original(self, source, target, *rounding)
-
-        return convert
-
-    builder.create_fp_to_fp = corrected(builder.create_fp_to_fp)
-    builder.cast_impl = corrected(builder.cast_impl)
+    correct_interpreter()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,129 @@
+"""Sends CPU tensors down fp8dist's CUDA path, and closes the ways round it. Needs TRITON_INTERPRET=1."""
+
+import importlib
+import pkgutil
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+
+from fp8dist import hardware, kernels, matmul, reference
+from fp8dist.operands import Quantized
+from train import build
+
+from .cuda_product import hopper_scaled_mm, scaling_of
+from .interpreter import correct_interpreter
+
+
+class LeftTheCudaPath(RuntimeError):
+    pass
+
+
+class Calls(NamedTuple):
+    launches: Counter[str]
+    """By kernel."""
+    products: Counter[str]
+    """By kind of scaling."""
+
+
+@contextmanager
+def _replaced(original: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[None]:
+    """In every module of the library and the trainer, under whatever name it was imported."""
+    with ExitStack() as patches:
+        for module_name, module in list(sys.modules.items()):
+            if module_name.partition(".")[0] in ("fp8dist", "train"):
+                for name in [name for name, value in vars(module).items() if value is original]:
+                    patches.enter_context(mock.patch.object(module, name, replacement))
+        yield
+
+
+@contextmanager
+def _interpreted_kernels(launches: Counter[str]) -> Iterator[None]:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    correct_interpreter()
+    run = InterpretedFunction.run
+
+    def counted(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        launches[kernel.fn.__name__] += 1
+        return run(kernel, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "run", counted):
+        yield
+
+
+@contextmanager
+def _modelled_products(products: Counter[str], hopper_cublas: bool) -> Iterator[None]:
+    """Replaces the operator's CPU kernel, so that compiled code meets it too, with Inductor's own strides."""
+
+    def product(
+        a: Tensor,
+        b: Tensor,
+        a_scale: Tensor,
+        b_scale: Tensor,
+        bias: Tensor | None = None,
+        scale_result: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        use_fast_accum: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        scaling, dtype = scaling_of(a, b, a_scale, b_scale), out_dtype or a.dtype
+        if not hopper_cublas and (scaling == "blockwise" or (scaling == "rowwise" and dtype.itemsize != 2)):
+            raise LeftTheCudaPath(f"without Hopper's cuBLAS there is no {scaling} product in {dtype}")
+        products[scaling] += 1
+        result = hopper_scaled_mm(
+            a, b, a_scale, b_scale, bias, out_dtype=dtype, use_fast_accum=use_fast_accum
+        )
+        return result if out is None else out.copy_(result)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+            for overload in ("_scaled_mm", "_scaled_mm.out"):
+                library.impl(overload, product, "CPU")
+        yield
+
+
+@contextmanager
+def _without_fallbacks() -> Iterator[None]:
+    emulate, quantize = matmul._emulate, reference.quantize
+
+    # An empty tensor leaves a GPU nothing to do either.
+    def refuse_product(a: Quantized, b: Quantized, *args: Any, **kwargs: Any) -> Tensor:
+        if a.data.numel() and b.data.numel():
+            raise LeftTheCudaPath("a product was emulated")
+        return emulate(a, b, *args, **kwargs)
+
+    def refuse_cast(matrix: Tensor, *args: Any, **kwargs: Any) -> Quantized:
+        if matrix.numel():
+            raise LeftTheCudaPath("a cast ran in plain PyTorch, and not in a kernel")
+        return quantize(matrix, *args, **kwargs)
+
+    with _replaced(emulate, refuse_product), _replaced(quantize, refuse_cast):
+        yield
+
+
+@contextmanager
+def cuda_path_on_cpu(hopper_cublas: bool = True) -> Iterator[Calls]:
+    calls, compute_dtype = Calls(Counter(), Counter()), build.compute_dtype
+    # A module that was first imported inside the block would keep the replacements after it.
+    for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+        importlib.import_module(module.name)
+    importlib.import_module("train.session")
+    with (
+        hardware.as_on_h100(),
+        _replaced(hardware.has_hopper_cublas, lambda device: hopper_cublas),
+        _replaced(compute_dtype, lambda config, device: compute_dtype(config, torch.device("cuda"))),
+        _interpreted_kernels(calls.launches),
+        _modelled_products(calls.products, hopper_cublas),
+        _without_fallbacks(),
+        # This cache's key does not tell a graph that was traced here from an ordinary CPU run's.
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield calls

@@ -66,17 +66,21 @@ def summed_loss(
         f"CrossEntropyHead: a target is out of range: expected 0 to {vocab_size - 1}, or {IGNORE_INDEX}",
     )
     tokens, columns = len(hidden), len(weight)
-    targets = targets - first_token
+    targets = (targets - first_token).contiguous()
     # Another rank's target must not land on a padding column.
     targets = targets.where(targets < columns, -1)
     if hidden_grad_in_fp8 or weight_grad_in_fp8:
         hidden, targets, counted = (_with_rows(t, aligned(tokens)) for t in (hidden, targets, counted))
         weight, chunk_tokens = _with_rows(weight, aligned(columns)), aligned(chunk_tokens)
-    weight = _with_rows(weight, max(len(weight), 1))
+    if not columns:
+        weight = _with_rows(weight, _ALIGNMENT)  # a maximum needs something to look at
 
     losses = hidden.new_empty(len(hidden), dtype=precise(hidden.dtype))
     hidden_grad = hidden.new_empty(hidden.shape if needs_hidden_grad else 0)
     float8_hidden = _Float8HiddenGradient(weight) if hidden_grad_in_fp8 else None
+    plain_hidden = needs_hidden_grad and not hidden_grad_in_fp8
+    plain_weight = needs_weight_grad and not weight_grad_in_fp8
+    # The tokens of one product for the weight gradient.
     span = chunk_tokens * (CHUNKS_PER_PRODUCT if weight_grad_in_fp8 else 1)
     weight_grad = _Sum(weight, products=math.ceil(len(hidden) / span))
     operands: list[Tensor] = []
@@ -86,18 +90,14 @@ def summed_loss(
         if len(weight) > columns:
             logits[:, columns:] = -math.inf
         losses[rows], softmax = losses_and_softmax(logits, targets[rows], counted[rows], group)
+        straight = torch.empty_like(logits, dtype=E4M3) if float8_hidden else None
+        flipped, gain = float8_weight.next_chunk(softmax) if float8_weight else (None, None)
         if float8_hidden or float8_weight:
-            straight = torch.empty_like(logits, dtype=E4M3) if float8_hidden else None
-            flipped, gain = float8_weight.next_chunk(softmax) if float8_weight else (None, None)
             cast_gradient(logits, softmax, straight, flipped, gain)
-            if float8_hidden and straight is not None:
-                float8_hidden.write(straight, softmax, hidden_grad[rows])
-        plain_hidden, plain_weight = (
-            needs_hidden_grad and not float8_hidden,
-            needs_weight_grad and not float8_weight,
-        )
         if plain_hidden or plain_weight:
             into_gradient(logits, softmax)
+        if float8_hidden and straight is not None:
+            float8_hidden.write(straight, softmax, hidden_grad[rows])
         if plain_hidden:
             torch.mm(logits, weight, out=hidden_grad[rows])
         if plain_weight:
@@ -135,7 +135,7 @@ def times(matrix: Tensor, factor: Tensor) -> Tensor:
 
 
 def _with_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Padded with zeros."""
+    """Contiguous, and padded with zeros."""
     missing = rows - len(tensor)
     return F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor.contiguous()
 

@@ -109,6 +109,15 @@ def test_confident_tokens_keep_their_gradients(recipe):
     assert_near(results(*case), expected, 0.05 if recipe else 1e-4)
 
 
+def test_fp8_with_a_flat_softmax():
+    """Equal probabilities all round the same way, so nothing averages out."""
+    head, *_ = case = problem((64,), vocab=5000, recipe="rowwise")
+    head.weight.data *= 1e-3
+    actual, expected = results(*case), exact(*case)
+    assert_near(actual, expected, 0.03)
+    assert ((actual[2] - expected[2]).norm(dim=1) / expected[2].norm(dim=1)).max() < 0.13
+
+
 def test_fp8_keeps_the_rows_of_rare_words():
     head, hidden, targets = case = problem((256,), 32, 400, 64, recipe="rowwise")
     hidden.data[:, 0], head.weight.data[:, 0] = 1, -torch.linspace(0, 15, 400)
@@ -236,6 +245,14 @@ def test_compiles_with_the_weight_product_in_backward(backend):
     torch.testing.assert_close(results(compiled, hidden, targets), results(*case))
 
 
+@pytest.mark.parametrize("leaves_product", [False, True])
+def test_the_compiler_is_told_the_true_shapes_and_strides(leaves_product):
+    head, hidden, targets = problem((38,))
+    operands = hidden.detach().t().contiguous().t(), head.weight.detach(), targets
+    arguments = (*operands, True, True, leaves_product, True, True, 0, 37, 16, "")
+    torch.library.opcheck(torch.ops.fp8dist.summed_loss, arguments, test_utils="test_faketensor")
+
+
 def _vocabulary_parallel():
     mesh = init_device_mesh("cpu", (3,))
     for vocab, recipe in ((37, None), (2, None), (37, "rowwise"), (2, "tensorwise")):  # 2: an empty shard
@@ -250,12 +267,13 @@ def _vocabulary_parallel():
             assert layout is None or actual[1].placements == (layout,)
             assert_near([head(hidden)], [logits], 1e-6)
 
-    head, hidden, targets = case = problem((2, 18))
-    expected = exact(*case)
-    head.weight = nn.Parameter(distribute_tensor(head.weight.detach(), mesh, [Shard(0)]))
-    hidden = distribute_tensor(hidden.detach(), mesh, [Shard(1)]).requires_grad_()
-    compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
-    assert_near(results(compiled, hidden, targets), expected, 1e-5)
+    for recipe in (None, "rowwise"):
+        head, hidden, targets = case = problem((2, 18), recipe=recipe)
+        expected = exact(*case)
+        head.weight = nn.Parameter(distribute_tensor(head.weight.detach(), mesh, [Shard(0)]))
+        hidden = distribute_tensor(hidden.detach(), mesh, [Shard(1)]).requires_grad_()
+        compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
+        assert_near(results(compiled, hidden, targets), expected, 0.05 if recipe else 1e-5)
     with pytest.raises(RuntimeError, match="out of range"):
         head(hidden, targets + 37)
 

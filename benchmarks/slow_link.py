@@ -23,7 +23,9 @@ from .namespaces import LINK, two_nodes
 
 SHAPE = {"dim": 256, "n_layers": 4, "n_heads": 4, "ffn_dim": 768, "vocab_size": 128}
 OURS = Run("fp8dist rowwise", "fp8")
-BASELINES = [Run(name, reduction) for reduction in ("fp32", "bf16") for name in (UNCONVERTED, *TORCHAO)]
+OURS_IN_BF16 = OURS._replace(reduction="bf16")
+# torchao's best comes first.
+BASELINES = [Run(name, reduction) for reduction in ("bf16", "fp32") for name in (*TORCHAO, UNCONVERTED)]
 
 
 def run_ranks(
@@ -58,7 +60,12 @@ def _bytes_per_parameter(result: dict[str, Any]) -> float:
 
 
 def bytes_on_the_wire(shape: dict[str, int]) -> dict[str, Any]:
-    runs = [*BASELINES, Run("fp8dist rowwise", "fp32"), *(Run(name, "fp8") for name in FP8DIST)]
+    runs = [
+        *BASELINES,
+        OURS._replace(reduction="fp32"),
+        OURS_IN_BF16,
+        *(Run(name, "fp8") for name in FP8DIST),
+    ]
     pairs = [(run, run._replace(reshard=False)) for run in runs]
     results = run_ranks(2, [run for pair in pairs for run in pair], shape)
     print_table(
@@ -80,7 +87,7 @@ def vanishing_rate(rates: Sequence[float], speed_ups: Sequence[float]) -> str:
 
 
 def step_times(shape: dict[str, int], rates: Sequence[float], rounds: int) -> dict[str, Any]:
-    runs = [*BASELINES, Run("fp8dist tensorwise", "fp8"), OURS]
+    runs = [*BASELINES, OURS_IN_BF16, OURS]
     results = run_ranks(2, runs, shape, rates, rounds)
     seconds = {run: list(results[str(run)]["seconds"].values()) for run in runs}
     columns = [f"{rate:g} Mbit/s" for rate in rates]

@@ -1,5 +1,6 @@
 import math
 import re
+import subprocess
 
 import pytest
 import torch
@@ -356,14 +357,18 @@ def test_kernels_show_inf_and_nan():
 
 @needs_triton
 @pytest.mark.parametrize("vocab", [128256, pytest.param(50257, marks=pytest.mark.slow)])
-def test_kernels_compile_to_wide_loads_and_stores(vocab):
+def test_kernels_compile_to_wide_loads_and_stores_with_no_spills(vocab, tmp_path):
+    from triton import knobs
+
     with compiled_for_sm90() as binaries:
         for recipe in ("rowwise", RECIPES[-1]):
             results(*problem((1001,), 2048, vocab, 4096, torch.bfloat16, recipe, "meta"))
     ours = [binary for binary in binaries if re.search("logit|hidden_gradient", binary.name)]
     assert len({binary.name for binary in ours}) == 4
     for binary in ours:
-        ptx = binary.asm["ptx"]
+        ptx, cubin = binary.asm["ptx"], tmp_path / "kernel.cubin"
+        cubin.write_bytes(binary.asm["cubin"])
+        assert b"STACK:0 " in subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
         assert re.search(r"ld\.global\.v4\.b32", ptx)
         assert not re.search(r"(max|min)\.NaN|(ld|st)\.global\S*\.b8", ptx)
         if "gradient" in binary.name:

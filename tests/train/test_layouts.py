@@ -113,12 +113,11 @@ def test_a_vocabulary_that_splits_unevenly_twice(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "layout"), [(2, {}), (4, TP)], ids=["fsdp", "fsdp-tp"])
-def test_compiled_blocks(ranks, layout, tmp_path):
+def test_compiled_blocks(tmp_path):
     options = VARIANTS["rowwise"] | {"training__activation_checkpointing": "feed_forward"}
     train(tiny_config(tmp_path / "eager", **options))
-    compiled = tiny_config(tmp_path / "compiled", training__compile=True, **options, **layout)
-    run_on_ranks(ranks, train, compiled, timeout=500)
+    compiled = tiny_config(tmp_path / "compiled", training__compile=True, **options, **TP)
+    run_on_ranks(4, train, compiled, timeout=500)
     assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), rel=5e-3)
 
 

@@ -70,25 +70,27 @@ def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
         # The tile spans ranks. Moving to the largest of their scales only shifts exponents.
         scale = _agree(matrix.scale.flatten(), size, mesh).view(matrix.scale.shape)
         shifted = quantize(matrix, Target(matrix.data.dtype, matrix.tile, scale))
-        (data,) = _gather_bytes([shifted.data.view(torch.uint8).reshape(local.shape)], tensor)
+        (data,) = _gather_bytes([shifted.data.reshape(local.shape)], tensor)
     else:
         # The scales cannot travel with this check: their number is the very thing that it doubts.
         _agree(matrix.scale.new_empty(0), size, mesh)
         exponents = (matrix.scale.view(torch.int32) >> 23).to(torch.uint8)
         exponents = exponents.reshape(*local.shape[:-1], exponents.shape[1])
-        data, exponents = _gather_bytes([local.fp8.view(torch.uint8), exponents], tensor)
+        data, exponents = _gather_bytes([local.fp8, exponents], tensor)
         scale = (as_matrix(exponents).to(torch.int32) << 23).view(torch.float32)
-    result = Float8Tensor(data.view(matrix.data.dtype), scale, matrix.tile, local.dtype)
+    result = Float8Tensor(data, scale, matrix.tile, local.dtype)
     return from_local(result, mesh, [Replicate()], tensor.shape)
 
 
 def _gather_bytes(shards: list[Tensor], like: DTensor) -> list[Tensor]:
-    """The whole of each of `shards`, which are split as `like` is, through one collective."""
+    """The whole of each of the one-byte `shards`, which are split as `like` is, through one collective."""
     dim, ranks = cast(Shard, like.placements[0]).dim, like.device_mesh.size()
     length = like.shape[dim]
     longest = (length + ranks - 1) // ranks
-    messages = [_padded(shard, dim, longest).contiguous() for shard in shards]
+    messages = [_padded(shard.view(torch.uint8), dim, longest).contiguous() for shard in shards]
     received = all_gather_together(messages, like.device_mesh.get_group())
+    # Before joining: a change of dtype after it would make Inductor copy twice.
+    received = [each.view(shard.dtype) for each, shard in zip(received, shards, strict=True)]
     return [_joined(each, dim, ranks).narrow(dim, 0, length).contiguous() for each in received]
 
 
@@ -109,7 +111,7 @@ def _joined(received: Tensor, dim: int, ranks: int) -> Tensor:
     if is_being_traced(parts) or run_bytes % 8:
         return parts.transpose(0, 1).contiguous().view(shape)
     # Uncompiled, a strided copy moves one element at a time, so the elements had better be wide.
-    return parts.view(torch.int64).transpose(0, 1).contiguous().view(torch.uint8).view(shape)
+    return parts.view(torch.int64).transpose(0, 1).contiguous().view(received.dtype).view(shape)
 
 
 def _agree(scales: Tensor, size: int | None, mesh: DeviceMesh) -> Tensor:

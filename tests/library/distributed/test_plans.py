@@ -1,13 +1,17 @@
 """Tensor-parallel plans beyond the grid: odd sizes, outliers, hooks, and PyTorch's own plans."""
 
+import ast
 import itertools
+import math
 import random
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor, parallel
@@ -103,6 +107,24 @@ def copies_in_a_gather():
 
 def test_a_gather_copies_nothing_for_one_sequence_and_once_for_several():
     run_on_ranks(2, copies_in_a_gather)
+
+
+def copies_in_a_compiled_gather():
+    compiled = torch.compile(lambda x: gather(fp8dist.to_float8(x)), fullgraph=True, dynamic=False)
+    for batch in (1, 3):
+        x = torch.randn(batch, 16, 256)
+        gathered, (code,) = run_and_get_code(compiled, distribute_tensor(x, line(), [Shard(1)]))
+        assert torch.equal(gathered.to_local().dequantize(), fp8dist.to_float8(x).dequantize())
+        after_gather = code.rpartition("all_gather_into_tensor_coalesced.default(")[2]
+        shapes = [
+            ast.literal_eval(shape) for shape in re.findall(r"empty_strided_cpu\((\(.*?\))", after_gather)
+        ]
+        assert sum(math.prod(shape) >= x.numel() for shape in shapes) == (batch > 1)
+
+
+@pytest.mark.slow
+def test_a_compiled_gather_copies_no_more():
+    run_on_ranks(2, copies_in_a_compiled_gather)
 
 
 def uneven_local_tensors():

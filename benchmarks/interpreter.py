@@ -11,6 +11,7 @@ import torch
 def correct_interpreter() -> None:
     """For a process that had TRITON_INTERPRET=1 when it imported Triton."""
     _round_as_hardware()
+    _loop_over_tensors()
     _skip_idle_work()
 
 
@@ -46,6 +47,19 @@ def _round_as_hardware() -> None:
 
     builder.create_fp_to_fp = corrected(builder.create_fp_to_fp)
     builder.cast_impl = corrected(builder.cast_impl)
+
+
+def _loop_over_tensors() -> None:
+    """Triton 3.6 takes a loop's bounds with a conversion that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
 
 
 def _skip_idle_work() -> None:

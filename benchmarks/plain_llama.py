@@ -78,7 +78,7 @@ class PlainLlama(nn.Module):
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.embedding(tokens).to(self.compute_dtype)
         table = rotation_table(self.shape, tokens.shape[1], tokens.device).to(x.dtype)
-        cos, sin = table.squeeze(2).repeat(1, 1, 1, 2)
+        cos, sin = table.unsqueeze(2).repeat(1, 1, 1, 2)
         for block in self.blocks:
             x = block(x, cos, sin)
         return self.loss(x, targets)

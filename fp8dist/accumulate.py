@@ -9,9 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .conversion import float8_layers
 from .distributed.shard import is_marked, local_shard
-from .functional import compute_dtype
 from .linear import Float8Linear
 from .operands import rounded
+from .products import compute_dtype
 from .tensor import Float8Tensor
 
 Batch = TypeVar("Batch")
@@ -59,6 +59,6 @@ def _hold(layer: Float8Linear) -> None:
         layer.holds_shard = True
     elif layer.gathers_in_fp8 and isinstance(weight, nn.Parameter) and not isinstance(weight, Float8Tensor):
         with torch.no_grad():
-            local, dtype = local_shard(weight), compute_dtype(weight)
+            local, dtype = local_shard(weight), compute_dtype(weight.dtype, weight.device)
             cast = layer.caster().weight(rounded(local, dtype))
             layer.hold_weight(Float8Tensor.from_matrix(cast, local.shape, dtype))

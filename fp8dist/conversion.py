@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .linear import Float8Linear
-from .ops.producers import Producer
+from .ops.producer import ProducerModule
 from .recipe import Recipe, recipe_name, resolve_recipe
 from .torch_internals import fsdp_unit_of
 
@@ -130,5 +130,9 @@ def _link_producers(model: nn.Module) -> None:
     for parent in model.modules():
         if type(parent).forward is nn.Sequential.forward:
             for producer, layer in itertools.pairwise(parent._modules.values()):
-                if isinstance(producer, Producer) and isinstance(layer, Float8Linear) and uses[producer] == 1:
+                if (
+                    isinstance(producer, ProducerModule)
+                    and isinstance(layer, Float8Linear)
+                    and uses[producer] == 1
+                ):
                     producer.write_for(layer)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .autograd import CastGradient, CastInput, LinearProducts
 from .caster import Caster
 from .dtensors import (
     from_local,
@@ -15,39 +16,30 @@ from .dtensors import (
     to_local,
     waited,
 )
-from .matmul import autocast_dtype
-from .products import CastGradient, CastInput, LinearProducts
+from .products import Linear, compute_dtype
 from .tensor import Float8Tensor
 from .torch_internals import is_being_traced
 
 
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which `nn.Linear` would use `tensor`."""
-    if tensor.dtype == torch.float64 or not tensor.is_floating_point():
-        return tensor.dtype
-    return autocast_dtype(tensor.device) or tensor.dtype
-
-
 @torch.compiler.allow_in_graph
-def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, cast_weight: Float8Tensor | None, caster: Caster
-) -> Tensor:
+def linear(input: Tensor, layer: Linear) -> Tensor:
+    weight = layer.weight
     if isinstance(weight, DTensor) and isinstance(input, DTensor):
-        return _sharded_linear(input, weight, bias, cast_weight, caster)
+        return _sharded_linear(input, weight, layer)
     if isinstance(weight, DTensor) or isinstance(input, DTensor):
         raise TypeError(
             f"input and weight must both be DTensors or neither, got {type(input).__name__} and "
             f"{type(weight).__name__}. Under FSDP, call the module that was passed to fully_shard."
         )
-    return _local_linear(waited(input), weight, bias, cast_weight, caster)
+    return _local_linear(waited(input), layer)
 
 
 @torch.compiler.allow_in_graph
 def cast_input(input: Tensor, caster: Caster) -> Tensor:
     def cast(local: Tensor) -> Tensor:
-        return (
-            local if isinstance(local, Float8Tensor) else CastInput.apply(local, caster, compute_dtype(local))
-        )
+        if isinstance(local, Float8Tensor):
+            return local
+        return CastInput.apply(local, caster, compute_dtype(local.dtype, local.device))
 
     return map_local(input, cast)
 
@@ -70,30 +62,12 @@ def cast_gradient(output: Tensor, bias: Tensor | None, caster: Caster) -> Tensor
     return map_local(output, lambda local: CastGradient.apply(local, bias, caster))
 
 
-def _local_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cast_weight: Float8Tensor | None,
-    caster: Caster,
-    adds_bias: bool = True,
-) -> Tensor:
-    if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"expected an input with {weight.shape[1]} features, got shape {tuple(input.shape)}"
-        )
-    dtype = compute_dtype(weight)
-    if compute_dtype(input) != dtype or input.device != weight.device:
-        raise RuntimeError(
-            f"expected input and weight to have the same dtype and device, got {input.dtype} on "
-            f"{input.device} and {weight.dtype} on {weight.device}"
-        )
-    return LinearProducts.apply(input, weight, bias, cast_weight, caster, dtype, adds_bias)
+def _local_linear(input: Tensor, layer: Linear) -> Tensor:
+    layer.check(input.shape, input.dtype, input.device)
+    return LinearProducts.apply(input, layer.weight, layer.bias, layer)
 
 
-def _sharded_linear(
-    input: DTensor, weight: DTensor, bias: Tensor | None, cast_weight: Float8Tensor | None, caster: Caster
-) -> DTensor:
+def _sharded_linear(input: DTensor, weight: DTensor, layer: Linear) -> DTensor:
     """Each rank multiplies its own shards, with scales of their own: nothing here crosses ranks."""
     last = input.dim() - 1
     layouts = [_layout(w, x, last) for w, x in zip(weight.placements, input.placements, strict=True)]
@@ -101,14 +75,10 @@ def _sharded_linear(
     mesh = weight.device_mesh
     # A partial output is summed over ranks, so only one of them adds the bias.
     adds_bias = all(mesh.get_local_rank(d) == 0 for d, p in enumerate(output_placements) if p.is_partial())
-    output = _local_linear(
-        to_local(placed(input, needed), input_grad),
-        local_parameter(weight, weight_grad),
-        None if bias is None else local_parameter(bias, bias_grad),
-        cast_weight,
-        caster,
-        adds_bias,
-    )
+    local_input = to_local(placed(input, needed), input_grad)
+    bias = None if layer.bias is None else local_parameter(layer.bias, bias_grad)
+    shard = layer._replace(weight=local_parameter(weight, weight_grad), bias=bias, adds_bias=adds_bias)
+    output = _local_linear(local_input, shard)
     return from_local(output, mesh, output_placements, (*input.shape[:-1], weight.shape[0]))
 
 

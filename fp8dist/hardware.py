@@ -9,9 +9,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .torch_internals import has_no_data, is_being_traced
+from .opaque import is_left_to_compiler
+from .torch_internals import has_no_data
 
 _stand_ins = {"meta"}
+
+
+class NoCompiler(RuntimeError):
+    """Triton needs a C compiler and Python.h at its first launch."""
 
 
 @contextmanager
@@ -68,8 +73,8 @@ def multiplies_fp8(device: torch.device, blockwise: bool) -> bool:
 
 
 def uses_kernels(tensor: Tensor) -> bool:
-    """Whether work on `tensor` goes to the Triton kernels. A compiler gets plain operations instead."""
-    if not _runs_triton(tensor.device) or is_being_traced(tensor):
+    """Whether work on `tensor` goes to the Triton kernels."""
+    if not _runs_triton(tensor.device) or is_left_to_compiler(tensor):
         return False
     # A wrapper subclass has no memory of its own for a kernel to read.
     return type(tensor) in (Tensor, nn.Parameter) or has_no_data(tensor)

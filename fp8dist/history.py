@@ -7,6 +7,7 @@ So recomputing a cast gives the same bytes and records nothing new.
 import itertools
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .amax import max_across_ranks, mesh_groups
 from .hardware import used_on_this_stream
-from .operands import Quantized, Source, Target, stored
-from .quantize import quantize_both_ways
-from .recipe import WHOLE, Recipe
+from .opaque import opaque
+from .operands import Casts, Source, Target, stored
+from .quantize import casts_of
+from .recipe import Recipe
 from .reference import FP32_MAX, scale_for
 from .torch_internals import bookkeeping, copy_each, has_no_data, in_backward, outside_fake_mode
 
@@ -68,7 +70,7 @@ class AmaxHistory:
 
     def quantize(
         self, row: int, source: Source, straight: Target | None, flipped: Target | None, records: bool
-    ) -> tuple[Quantized | None, Quantized | None]:
+    ) -> Casts:
         like = stored(source)
         with bookkeeping(like):
             table = self.table(like.device)
@@ -87,7 +89,7 @@ class AmaxHistory:
             observed = table[row : row + 1, :1] if records else None
         straight = straight and straight._replace(scale=scale, observed=observed)
         flipped = flipped and flipped._replace(scale=scale, observed=observed)
-        return quantize_both_ways(source, straight, flipped)
+        return casts_of(source, straight, flipped)
 
     def load(self, amaxes: Tensor, device: torch.device, trusted: bool) -> None:
         """Takes a saved history. An untrusted one is first used after the next step has added to it."""
@@ -148,15 +150,13 @@ def _scales(amaxes: Tensor, recipe: Recipe) -> list[tuple[Tensor, Tensor]]:
 
 # The history stays outside compiled graphs. Since recording twice equals recording once, the compiler
 # may treat this as a pure function, and filling the history causes no second compilation.
-@torch.library.custom_op("fp8dist::delayed_cast", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def delayed_cast(
-    matrix: Tensor, handle: Tensor, row: int, dtype: torch.dtype, records: bool
-) -> tuple[Tensor, Tensor]:
-    result, _ = _by_key[int(handle)].quantize(row, matrix.contiguous(), Target(dtype, WHOLE), None, records)
-    assert result is not None
-    return result.data, result.scale.clone()
-
-
-@delayed_cast.register_fake
-def _(matrix: Tensor, handle: Tensor, row: int, dtype: torch.dtype, records: bool) -> tuple[Tensor, Tensor]:
-    return matrix.new_empty(matrix.shape, dtype=dtype), matrix.new_empty((1, 1), dtype=torch.float32)
+@partial(opaque, has_state=True)
+def delayed_casts(
+    source: Source, handle: Tensor, row: int, straight: Target | None, flipped: Target | None, records: bool
+) -> Casts:
+    if has_no_data(handle):
+        return casts_of(source, straight, flipped)
+    casts = _by_key[int(handle)].quantize(row, source, straight, flipped, records)
+    # The graph may write over what it is given.
+    straight_cast, flipped_cast = (cast and cast._replace(scale=cast.scale.clone()) for cast in casts[:2])
+    return Casts(straight_cast, flipped_cast, casts.byproducts)

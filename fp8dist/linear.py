@@ -12,6 +12,7 @@ from . import functional
 from .caster import Caster, Probe
 from .distributed.shard import is_marked, local_shard, mark, unmark
 from .history import AmaxHistory
+from .products import Linear
 from .recipe import Recipe, recipe_name, resolve_recipe
 from .tensor import Float8Tensor
 from .torch_internals import version_of
@@ -57,9 +58,12 @@ class Float8Linear(nn.Linear):
         self.probe: Probe | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self.stage())
+
+    def stage(self) -> Linear:
         if not torch.compiler.is_compiling():
             self.drop_held_weight_if_stale()
-        return functional.linear(input, self.weight, self.bias, self.held_weight, self.caster())
+        return Linear(self.weight, self.bias, self.held_weight, self.caster())
 
     def hold_weight(self, cast: Float8Tensor) -> None:
         self.held_weight, self._held_version = cast, (id(self.weight), version_of(self.weight))

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import reference
-from .hardware import has_hopper_cublas, multiplies_fp8
-from .operands import FOLD_GAIN, Quantized, Target
+from .hardware import has_hopper_cublas, multiplies_fp8, uses_kernels
+from .operands import FOLD_GAIN, Quantized, Target, Unscaled
 from .quantize import quantize, row_major
 from .recipe import BLOCK, E4M3, ROW, ROW_BLOCK, SQUARE_BLOCK, WHOLE, Tile
 from .torch_internals import scaled_mm
@@ -21,10 +21,15 @@ from .torch_internals import scaled_mm
 _ALIGNMENT = 16
 
 
+def fold_of(scale: Tensor, tile: Tile) -> Tensor | None:
+    """Of a right operand's scales, those that the left operand's cast must fold in."""
+    return scale.reshape(-1) if tile == (None, 1) else None
+
+
 def right_operand(b: Quantized) -> tuple[Quantized, Tensor | None]:
     """`b` as `matmul` takes it, and any scales that the left operand's cast must fold in."""
-    if b.tile == (None, 1):
-        return Quantized(b.data, b.scale.new_full((1, 1), 1 / FOLD_GAIN), WHOLE), b.scale.reshape(-1)
+    if (fold := fold_of(b.scale, b.tile)) is not None:
+        return Quantized(b.data, b.scale.new_full((1, 1), 1 / FOLD_GAIN), WHOLE), fold
     if b.tile[1] == 1:
         # Between power-of-two scales this only shifts exponents.
         return quantize(b, Target(b.data.dtype, ROW_BLOCK)), None
@@ -62,7 +67,7 @@ def matmul(
     else:
         a_scale, b_scale = a.scale, b.scale
         if a.tile != WHOLE or b.tile != WHOLE:
-            a_scale = _scales(a, ROW, a_data).contiguous()
+            a_scale = _scales(a, ROW, a_data).contiguous().view(-1, 1)
             b_scale = _scales(b, ROW, b_data).contiguous().view(1, -1)
             if product_dtype == torch.float32 and not has_hopper_cublas(a_data.device):
                 product_dtype = torch.bfloat16
@@ -76,6 +81,26 @@ def matmul(
         product = product[:rows, :columns].contiguous()
     product = product.to(dtype)
     return product if bias is None or fuses_bias else product + bias.to(dtype)
+
+
+def matmul_for_kernel(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None = None, fast_accum: bool = False
+) -> Tensor | Unscaled:
+    """`matmul` for a result that only a kernel of ours reads, which can apply row scales for nothing.
+
+    That spares a slow product where cuBLAS has no rowwise one. Powers of two change no bit of a bf16 or fp32
+    mantissa, while fp16 would overflow, and a bias would be added at the wrong size.
+    """
+    device, is_rowwise = a.data.device, a.tile == ROW and b.tile in (ROW, WHOLE)
+    can_wait = is_rowwise and bias is None and dtype in (torch.bfloat16, torch.float32)
+    if not can_wait or has_hopper_cublas(device) or not uses_kernels(a.data):
+        return matmul(a, b, dtype, bias, fast_accum)
+    one = a.scale.new_ones((1, 1))
+    right = Quantized(b.data, one, WHOLE) if b.tile == ROW else b
+    product = matmul(Quantized(a.data, one, WHOLE), right, dtype, None, fast_accum)
+    return Unscaled(
+        product, a.scale.contiguous(), b.scale.contiguous().view(1, -1) if b.tile == ROW else None
+    )
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -1,11 +1,11 @@
 """What a cast reads and what it writes. Everything here is a matrix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 
-from .recipe import ROW_BLOCK, Tile
+from .recipe import Tile
 
 # A fold multiplies by a scale times this, which keeps the result near the size of the true products.
 FOLD_GAIN = 128.0
@@ -29,27 +29,53 @@ class Rounded(NamedTuple):
     dtype: torch.dtype
 
 
-class Normalized(NamedTuple):
-    """RMSNorm of `data`, never written to memory."""
+class Unscaled(NamedTuple):
+    """A product whose power-of-two scales its reader applies: a column of them, and perhaps a row."""
 
     data: Tensor
-    weight: Tensor | None
-    eps: float
+    row_scale: Tensor
+    column_scale: Tensor | None
+
+    def values(self) -> Tensor:
+        scale = self.row_scale if self.column_scale is None else self.row_scale * self.column_scale
+        return self.data.float() * scale
 
 
-class Gated(NamedTuple):
-    """SwiGLU of the alternating gate and up columns of `data`, never written to memory."""
+class Measured(NamedTuple):
+    """`data`, with the amaxes that its two casts need, as the bits of fp32 values."""
 
-    data: Tensor
-    # If `data` is FP8, its scales for 1 x 128 tiles.
-    scale: Tensor | None = None
+    data: Tensor | Quantized
+    amax: Tensor | None
+    flipped_amax: Tensor | None
+
+    def values(self) -> Tensor:
+        raise TypeError("only the kernels make and read a measured matrix")
+
+
+class Producer(Protocol):
+    """A matrix that a cast computes as it reads, and that is never written to memory.
+
+    It is a named tuple that begins with a matrix. Its cast also writes its by-products.
+    """
 
     @property
-    def pairs(self) -> "Tensor | Quantized":
-        return self.data if self.scale is None else Quantized(self.data, self.scale, ROW_BLOCK)
+    def shape(self) -> tuple[int, int]: ...
+
+    def values(self) -> Tensor:
+        """The definition, in fp32."""
+
+    def byproducts(self) -> tuple[Any, ...]:
+        """Their definition."""
+
+    def again(self, byproducts: tuple[Any, ...]) -> "Producer":
+        """The same matrix with no by-products, as far as those given, if any, allow."""
+
+    def loader(self) -> Any:
+        """The kernels' `Loader` for it."""
 
 
-Source = Tensor | Quantized | Rounded | Normalized | Gated
+Matrix = Tensor | Quantized | Rounded | Unscaled | Measured
+Source = Matrix | Producer
 
 
 class Target(NamedTuple):
@@ -66,6 +92,14 @@ class Target(NamedTuple):
     power_of_two: bool = True
     # False if `scale` came from these very values, which spares the reference three passes.
     may_saturate: bool = True
+    # For a transposed output: it is cast from the untransposed output's bytes.
+    from_straight: bool = False
+
+
+class Casts(NamedTuple):
+    straight: Quantized | None
+    flipped: Quantized | None
+    byproducts: tuple[Any, ...] = ()
 
 
 def rounded(matrix: Tensor, dtype: torch.dtype) -> Source:
@@ -73,14 +107,20 @@ def rounded(matrix: Tensor, dtype: torch.dtype) -> Source:
     return matrix if matrix.dtype == dtype else Rounded(matrix, dtype)
 
 
-def stored(source: Source) -> Tensor:
-    """The tensor that a cast of `source` reads."""
-    return source if isinstance(source, Tensor) else source.data
+def stored(source: Any) -> Tensor:
+    """The first tensor that a cast of `source` reads."""
+    while isinstance(source, tuple):
+        source = source[0]
+    return source
+
+
+def is_producer(source: Source) -> TypeGuard[Producer]:
+    return not isinstance(source, Matrix)
 
 
 def shape_of(source: Source) -> tuple[int, int]:
-    rows, columns = stored(source).shape
-    return (rows, columns // 2) if isinstance(source, Gated) else (rows, columns)
+    rows, columns = source.shape if is_producer(source) else stored(source).shape
+    return rows, columns
 
 
 def grid_shape(shape: tuple[int, ...], tile: Tile) -> tuple[int, int]:

@@ -1,150 +1,211 @@
-"""A linear layer's three matrix products in FP8, on one rank's tensors."""
+"""A linear layer's three matrix products in FP8, on one rank's matrices.
 
-from collections.abc import Callable
-from typing import Any
+output          [tokens, out] = input [tokens, in]       @ weight.T
+input gradient  [tokens, in]  = gradient [tokens, out]   @ weight
+weight gradient [out, in]     = gradient.T [out, tokens] @ input
+"""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .caster import Caster
-from .matmul import matmul, right_operand, without_autocast
-from .operands import Gated, Quantized, Source, Target, as_matrix, rounded
-from .quantize import quantize_transposed, row_major
-from .tensor import Float8Tensor, matrix_of, plain
-from .torch_internals import is_being_traced, with_shape
+from .matmul import autocast_dtype, fold_of, matmul, matmul_for_kernel, right_operand, without_autocast
+from .opaque import launching_after, own_kernels
+from .operands import Quantized, Source, Target, Unscaled, is_producer, rounded
+from .quantize import dequantize, materialize, quantize_transposed, row_major
+from .recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE
+from .tensor import Float8Tensor, matrix_of
+from .torch_internals import is_being_traced
 
 
-class LinearProducts(torch.autograd.Function):
-    """`input @ weight.T + bias` in `dtype`. Any of input, weight and gradient may arrive already in FP8."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        cast_weight: Float8Tensor | None,
-        caster: Caster,
-        dtype: torch.dtype,
-        adds_bias: bool,
-    ) -> Tensor:
-        weight_source = matrix_of(weight if cast_weight is None else cast_weight)
-        x = _fp8(matrix_of(input), dtype, caster.input)
-        w = _fp8(weight_source, dtype, caster.weight)
-        output = matmul(x, w, dtype, bias if adds_bias else None, caster.recipe.fast_accum)
-
-        needs_input_grad, needs_weight_grad = ctx.needs_input_grad[:2]
-        kept_input: tuple[Tensor | None, Tensor | None] = (None, None)
-        origin = input.origin if isinstance(input, Float8Tensor) else None
-        if needs_weight_grad and caster.recipe.high_precision_weight_grad:
-            kept_input = plain(input), None
-        elif needs_weight_grad:
-            kept_input = (x.data, x.scale) if origin is None else (origin.data, origin.scale)
-        # A high-precision weight is cast again in backward: keeping its bytes would cost memory,
-        # and backward needs them transposed anyway.
-        kept_weight = weight_source if isinstance(weight_source, Tensor) else w.data
-        ctx.save_for_backward(*kept_input, *((kept_weight, w.scale) if needs_input_grad else (None, None)))
-        ctx.caster, ctx.dtype, ctx.weight_dtype = caster, dtype, weight.dtype
-        ctx.input_shape, ctx.input_tile, ctx.weight_tile = input.shape, x.tile, w.tile
-        ctx.recomputes_input = origin is not None
-        return with_shape(output, (*input.shape[:-1], weight.shape[0]))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_data, x_scale, weight, w_scale = ctx.saved_tensors
-        caster: Caster = ctx.caster
-        w_t = x_t = for_input = for_weight = grad_input = grad_weight = grad_bias = None
-        if weight is not None:
-            w_t, fold = right_operand(_transposed_weight(ctx, weight, w_scale))
-            for_input = caster.gradient_target(fold)
-        if x_scale is not None:
-            x_t, fold = right_operand(_transposed_input(ctx, x_data, x_scale))
-            for_weight = caster.gradient_target(fold)
-        g, g_t = caster.gradient(matrix_of(grad), for_input, for_weight)
-
-        if g and w_t:
-            if weight.itemsize == 1 and is_being_traced(weight) and w_t.data.stride(1) != 1:
-                w_t = w_t._replace(data=_transposed_after(w_t.data.t(), g.scale))
-            grad_input = with_shape(matmul(g, w_t, ctx.dtype), ctx.input_shape)
-        if g_t and x_t:
-            grad_weight = matmul(g_t, x_t, ctx.weight_dtype)
-        elif x_data is not None:
-            with without_autocast(grad.device):
-                grad_weight = as_matrix(plain(grad)).t().mm(as_matrix(x_data).to(grad.dtype))
-        if ctx.needs_input_grad[2]:
-            grad_bias = column_sums(grad)
-        return grad_input, grad_weight, grad_bias, None, None, None, None
-
-    @staticmethod
-    def produced(output: Tensor) -> bool:
-        return hasattr(output.grad_fn, "weight_tile")
+def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which `nn.Linear` would use such a tensor."""
+    if dtype == torch.float64 or not dtype.is_floating_point:
+        return dtype
+    return autocast_dtype(device) or dtype
 
 
-class CastInput(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, caster: Caster, dtype: torch.dtype) -> Tensor:
-        return Float8Tensor.from_matrix(caster.input(rounded(as_matrix(input), dtype)), input.shape, dtype)
+class Linear(NamedTuple):
+    """A layer as one call sees it."""
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return grad, None, None
+    weight: Tensor
+    bias: Tensor | None
+    cast_weight: Float8Tensor | None
+    caster: Caster
+    adds_bias: bool = True
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.weight.dtype, self.weight.device)
 
-class CastGradient(torch.autograd.Function):
-    """Passes a layer's output on, and its gradient back in FP8."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, bias: Tensor | None, caster: Caster) -> Tensor:
-        ctx.caster = caster
-        # Unlike a view, this may be changed in place afterwards.
-        return output.detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        matrix, _ = ctx.caster.gradient(matrix_of(grad), ctx.caster.gradient_target(), None)
-        cast = Float8Tensor.from_matrix(matrix, grad.shape, grad.dtype)
-        # The layer will sum the FP8 gradient for its bias. This adds what the cast took away.
-        rounding = column_sums(grad) - column_sums(cast) if ctx.needs_input_grad[1] else None
-        return cast, rounding, None
+    def check(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        """Refuses an input that `nn.Linear` would refuse."""
+        weight = self.weight
+        if shape[-1:] != weight.shape[1:]:
+            raise RuntimeError(f"expected an input with {weight.shape[1]} features, got shape {tuple(shape)}")
+        if compute_dtype(dtype, device) != self.dtype or device != weight.device:
+            raise RuntimeError(
+                f"expected input and weight to have the same dtype and device, got {dtype} on "
+                f"{device} and {weight.dtype} on {weight.device}"
+            )
 
 
-# A compiler would transpose in forward and keep the copy, which FSDP cannot free. Waiting for a tensor
-# that only backward has prevents that.
-@torch.library.custom_op("fp8dist::transposed_after", mutates_args=())
-def _transposed_after(data: Tensor, awaited: Tensor) -> Tensor:
-    flipped = row_major(data.t())
-    return flipped.clone() if flipped.data_ptr() == data.data_ptr() else flipped
+class _Recast(NamedTuple):
+    """An operand that backward casts from what is kept anyway. The target is for its transpose."""
+
+    source: Source
+    target: Target
 
 
-_transposed_after.register_fake(lambda data, awaited: data.new_empty(data.shape[::-1]))
+class Saved(NamedTuple):
+    """What backward needs. An operand is None if the gradient that reads it is not wanted."""
+
+    input: Tensor | Quantized | _Recast | None
+    weight: Quantized | _Recast | None
+    caster: Caster
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    needs_bias_grad: bool
 
 
-def column_sums(grad: Tensor) -> Tensor:
-    return as_matrix(plain(grad)).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+def forward(
+    layer: Linear,
+    input: Tensor | Quantized,
+    needs_grads: tuple[bool, ...],
+    origin: Source | None = None,
+    for_kernel: bool = False,
+) -> tuple[Tensor | Unscaled, Saved]:
+    """`needs_grads` is for input, weight and bias. `origin` gives the input's values again in backward."""
+    caster, dtype = layer.caster, layer.dtype
+    weight = matrix_of(layer.weight if layer.cast_weight is None else layer.cast_weight)
+    x = input if _is_ready(input) else caster.input(_source(input, dtype))[0]
+    w = weight if _is_ready(weight) else caster.weight(_source(weight, dtype))
+    assert isinstance(x, Quantized)
+    assert isinstance(w, Quantized)
+    multiply = matmul_for_kernel if for_kernel else matmul
+    output = multiply(x, w, dtype, layer.bias if layer.adds_bias else None, caster.recipe.fast_accum)
+
+    kept_input: Tensor | Quantized | _Recast | None = None
+    if needs_grads[1] and caster.recipe.high_precision_weight_grad:
+        kept_input = input if isinstance(input, Tensor) else dequantize(input, dtype)
+    elif needs_grads[1] and origin is not None:
+        # Scales along the rows are the forward's. Blocks across them get their own.
+        kept_input = _Recast(
+            _source(origin, dtype),
+            Target(x.data.dtype, ROW_BLOCK) if BLOCK in x.tile else _as_before(x, True),
+        )
+    elif needs_grads[1]:
+        kept_input = x
+    # Keeping a high-precision weight's bytes would cost memory, and backward needs them transposed anyway.
+    kept_weight = _Recast(rounded(weight, dtype), _as_before(w, False)) if isinstance(weight, Tensor) else w
+    saved = kept_input, kept_weight if needs_grads[0] else None
+    return output, Saved(*saved, caster, dtype, layer.weight.dtype, needs_grads[2])
 
 
-def _fp8(source: Tensor | Quantized, dtype: torch.dtype, cast: Callable[[Source], Quantized]) -> Quantized:
-    if isinstance(source, Tensor):
-        return cast(rounded(source, dtype))
+class Backward:
+    """One layer's backward pass: `take` the output's gradient, and then ask for the others.
+
+    The gradient is cast twice, with the other operand's row scales folded in. With `casts_once`, a rowwise
+    gradient's transposed cast is made from its FP8 bytes, which reads less. Those bytes then take no fold,
+    as it would flush the columns of small weights: the weight moves to its largest scale instead.
+    """
+
+    def __init__(self, saved: Saved, casts_once: bool = False) -> None:
+        caster, self.weight = saved.caster, saved.weight
+        self.saved, self.needs_precise = saved, saved.needs_bias_grad or isinstance(saved.input, Tensor)
+        input = None if isinstance(saved.input, Tensor) else saved.input
+        self.targets = [
+            operand and caster.gradient_target(_fold(operand)) for operand in (self.weight, input)
+        ]
+        straight, flipped = self.targets
+        if casts_once and self.weight and straight and flipped and straight.tile == ROW:
+            self.targets = [caster.gradient_target(), flipped._replace(from_straight=True)]
+            if straight.fold is not None:
+                whole = Target(E4M3, WHOLE, straight.fold.amax().view(1, 1), may_saturate=False)
+                self.weight = _Recast(
+                    self.weight.source if isinstance(self.weight, _Recast) else self.weight, whole
+                )
+
+    @property
+    def targets_for_producer(self) -> list[Target | None]:
+        """The casts whose first pass the gradient's producer may make itself."""
+        caster = self.saved.caster
+        needs_values = self.needs_precise or caster.history is not None or caster.probe is not None
+        return [None, None] if needs_values else self.targets
+
+    @property
+    def recast_input(self) -> Target | None:
+        """How the transposed input is cast, if it was not kept."""
+        return self.saved.input.target if isinstance(self.saved.input, _Recast) else None
+
+    def take(self, grad: Source) -> tuple[Any, ...]:
+        """Casts the gradient for both products, and returns its by-products."""
+        saved, early_byproducts = self.saved, None
+        if self.needs_precise:
+            if isinstance(grad, Quantized):
+                self.precise = dequantize(grad, saved.dtype)
+            elif isinstance(grad, Tensor):
+                self.precise = grad
+            else:
+                grad, early_byproducts = materialize(grad, saved.dtype)
+                self.precise = grad
+        self.grad, self.flipped_grad, byproducts = saved.caster.gradient(grad, *self.targets)
+        return byproducts if early_byproducts is None else early_byproducts
+
+    def input_gradient(self, for_kernel: bool = False) -> Tensor | Unscaled | None:
+        grad, self.grad, weight = self.grad, None, self.weight
+        if grad is None or weight is None:
+            return None
+        # A compiler would transpose in forward and keep the copy, which FSDP cannot free.
+        with launching_after(grad.scale):
+            w_t = _transposed(weight)
+            if isinstance(weight, Quantized) and is_being_traced(weight.data):
+                with own_kernels():
+                    w_t = w_t._replace(data=row_major(w_t.data))
+        return (matmul_for_kernel if for_kernel else matmul)(grad, w_t, self.saved.dtype)
+
+    def parameter_gradients(self, flipped_input: Quantized | None = None) -> tuple[Tensor | None, ...]:
+        """Of weight and bias. `flipped_input` is the cast that `recast_input` describes, if already made."""
+        saved, grad_weight = self.saved, None
+        grad, self.flipped_grad = self.flipped_grad, None
+        if isinstance(saved.input, Tensor):
+            with without_autocast(saved.input.device):
+                grad_weight = self.precise.t().mm(saved.input.to(self.precise.dtype))
+        elif saved.input is not None and grad is not None:
+            with launching_after(grad.scale):
+                x_t = _transposed(saved.input) if flipped_input is None else right_operand(flipped_input)[0]
+                grad_weight = matmul(grad, x_t, saved.weight_dtype)
+        return grad_weight, column_sums(self.precise) if saved.needs_bias_grad else None
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
+
+
+def _is_ready(operand: Tensor | Quantized) -> bool:
     # A view can leave FP8 scales that change along the summed axis.
-    return cast(source) if source.tile[1] == 1 else source
+    return isinstance(operand, Quantized) and operand.tile[1] != 1
 
 
-def _transposed_input(ctx: Any, data: Tensor, scale: Tensor) -> Quantized:
-    if ctx.recomputes_input:
-        cast = ctx.caster.recipe.input
-        return quantize_transposed(Gated(data, scale), Target(cast.dtype, cast.tile))
-    return Quantized(data, scale, ctx.input_tile).t()
+def _source(operand: Source, dtype: torch.dtype) -> Source:
+    return rounded(operand, dtype) if isinstance(operand, Tensor) else operand
 
 
-def _transposed_weight(ctx: Any, weight: Tensor, scale: Tensor) -> Quantized:
-    kept = Quantized(weight, scale, ctx.weight_tile).t()
-    if weight.itemsize == 1:
-        return kept
-    source: Source = rounded(weight, ctx.dtype)
-    return quantize_transposed(
-        source, Target(ctx.caster.recipe.weight.dtype, kept.tile, kept.scale, may_saturate=False)
-    )
+def _as_before(cast: Quantized, may_saturate: bool) -> Target:
+    _, scale, tile = cast.t()
+    return Target(cast.data.dtype, tile, scale, may_saturate=may_saturate)
+
+
+def _fold(operand: Quantized | _Recast) -> Tensor | None:
+    flipped = operand.target if isinstance(operand, _Recast) else operand.t()
+    return None if flipped.scale is None else fold_of(flipped.scale, flipped.tile)
+
+
+def _transposed(operand: Quantized | _Recast) -> Quantized:
+    if isinstance(operand, Quantized):
+        return right_operand(operand.t())[0]
+    with own_kernels() if is_producer(operand.source) else nullcontext():
+        return right_operand(quantize_transposed(*operand))[0]

@@ -1,52 +1,56 @@
 """Casts to FP8 and back, through the kernels where they run and the reference elsewhere."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import reference
 from .hardware import uses_kernels
-from .operands import Quantized, Source, Target, stored
-from .recipe import WHOLE, Tile
+from .opaque import opaque
+from .operands import Casts, Quantized, Source, Target, is_producer, stored
+from .recipe import ROW, ROW_BLOCK, WHOLE, Tile
 
 
 def quantize(source: Source, target: Target, out: Tensor | None = None) -> Quantized:
     """Casts `source`. `out`, a matrix with unit column stride, receives the bytes."""
     if isinstance(source, Quantized) and out is None and source.data.stride(1) != 1:
         return quantize_transposed(source.t(), target)
-    result, _ = quantize_both_ways(source, target, None, out)
+    result = casts_of(source, target, None, out).straight
     assert result is not None
     return result
 
 
 def quantize_transposed(source: Source, target: Target) -> Quantized:
-    _, result = quantize_both_ways(source, None, target)
+    result = casts_of(source, None, target).flipped
     assert result is not None
     return result
 
 
 def quantize_both_ways(
-    source: Source, straight: Target | None, flipped: Target | None, out: Tensor | None = None
+    source: Source, straight: Target | None, flipped: Target | None
 ) -> tuple[Quantized | None, Quantized | None]:
+    return casts_of(source, straight, flipped)[:2]
+
+
+def casts_of(
+    source: Source, straight: Target | None, flipped: Target | None, out: Tensor | None = None
+) -> Casts:
     """Casts `source` and its transpose together. A side with no target gives None."""
     if isinstance(source, Quantized) and out is None:
         if straight and _already_meets(source, straight):
-            return source, quantize_both_ways(source, None, flipped)[1]
+            return Casts(source, casts_of(source, None, flipped).flipped)
         if flipped and _already_meets(source.t(), flipped):
-            return quantize_both_ways(source, straight, None)[0], source.t()
+            return Casts(casts_of(source, straight, None).straight, source.t())
     if straight is None and flipped is None:
-        return None, None
+        return Casts(None, None)
+    if straight and not flipped and is_producer(source) and _is_current_and_whole(straight):
+        return _through_rows(source, straight)
     if uses_kernels(stored(source)):
         from .kernels import cast
 
         return cast.quantize(source, straight, flipped, out)
-
-    matrix = reference.values(source)
-    result = straight and reference.quantize(matrix, straight)
-    if result and out is not None:
-        result = result._replace(data=out.copy_(result.data))
-    if result and straight and flipped and _same_bytes_both_ways(straight, flipped):
-        return result, result.t()
-    return result, flipped and reference.quantize(matrix.t(), flipped)
+    return _by_definition(source, straight, flipped, out)
 
 
 def tile_amax(source: Source, tile: Tile) -> Tensor:
@@ -57,13 +61,18 @@ def tile_amax(source: Source, tile: Tile) -> Tensor:
     return reference.tile_amax(reference.values(source), tile)
 
 
-def materialize(source: Source, dtype: torch.dtype) -> Tensor:
-    """Writes out a producer's result in high precision."""
+def materialize(source: Source, dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
+    """Writes `source` out in high precision. Also gives its by-products."""
+    if isinstance(source, Tensor):
+        return source.to(dtype), ()
     if uses_kernels(stored(source)):
         from .kernels import cast
 
-        return cast.materialize(source, dtype)
-    return reference.values(source).to(dtype)
+        (data, _), _, byproducts = cast.casting_pass(
+            source, Target(dtype, ROW_BLOCK), None, (None, None), None
+        )
+        return data, byproducts
+    return _written_by_definition(source, dtype)
 
 
 def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
@@ -76,11 +85,53 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
 
 def row_major(data: Tensor) -> Tensor:
     """Contiguous FP8 bytes."""
-    if data.stride(0) == 1 and not data.is_contiguous() and uses_kernels(data):
+    return data if data.is_contiguous() else _copied(data)
+
+
+@opaque
+def _copied(data: Tensor) -> Tensor:
+    if data.stride(0) == 1 and uses_kernels(data):
         from .kernels import cast
 
         return cast.transposed(data.t())
     return data.contiguous()
+
+
+def _through_rows(source: Source, target: Target) -> Casts:
+    """One scale for a producer's whole matrix: shifting its rows' bytes costs less than producing twice."""
+    rows, _, byproducts = casts_of(source, target._replace(tile=ROW), None)
+    assert rows is not None
+    scale = reference.tile_amax(rows.scale, WHOLE).clamp_min(reference.SMALLEST_SCALE)
+    return Casts(quantize(rows, Target(target.dtype, WHOLE, scale, may_saturate=False)), None, byproducts)
+
+
+@opaque
+def _by_definition(
+    source: Source, straight: Target | None, flipped: Target | None, out: Tensor | None
+) -> Casts:
+    matrix, byproducts = _values_and_byproducts(source)
+    result = straight and reference.quantize(matrix, straight)
+    if result and out is not None:
+        result = result._replace(data=out.copy_(result.data))
+    if result and straight and flipped and _same_bytes_both_ways(straight, flipped):
+        return Casts(result, result.t(), byproducts)
+    if result and flipped and flipped.from_straight:
+        matrix = reference.values(result)
+    return Casts(result, flipped and reference.quantize(matrix.t(), flipped), byproducts)
+
+
+@opaque
+def _written_by_definition(source: Source, dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
+    matrix, byproducts = _values_and_byproducts(source)
+    return matrix.to(dtype), byproducts
+
+
+def _values_and_byproducts(source: Source) -> tuple[Tensor, tuple[Any, ...]]:
+    return reference.values(source), source.byproducts() if is_producer(source) else ()
+
+
+def _is_current_and_whole(target: Target) -> bool:
+    return target.tile == WHOLE and target.scale is None and target.fold is None and target.observed is None
 
 
 def _already_meets(source: Quantized, target: Target) -> bool:

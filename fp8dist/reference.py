@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operands import FOLD_GAIN, Gated, Quantized, Rounded, Source, Target, grid_shape
+from .operands import FOLD_GAIN, Quantized, Rounded, Source, Target, grid_shape
 from .recipe import BLOCK, E4M3, E5M2, ROW_BLOCK, WHOLE, Tile
 
 FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
@@ -40,13 +40,7 @@ def values(source: Source) -> Tensor:
         return _finite(_times_tiles(_decode(source.data), source.scale, source.tile, in_place=True))
     if isinstance(source, Rounded):
         return source.data.to(source.dtype).float()
-    if isinstance(source, Gated):
-        pairs = values(source.pairs)
-        # Unit strides: silu of a strided view is several times slower on a CPU.
-        return F.silu(pairs[:, 0::2].contiguous()) * pairs[:, 1::2]
-    data = source.data.float()
-    normalized = data * torch.rsqrt(data.square().mean(1, keepdim=True) + source.eps)
-    return normalized if source.weight is None else normalized * source.weight.float()
+    return source.values()
 
 
 def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .distributed.shard import local_shard
 from .dtensors import map_local, waited
 from .matmul import matmul_any_tiles
-from .operands import Gated, Quantized, Target, as_matrix
+from .operands import Producer, Quantized, Target, as_matrix
 from .quantize import dequantize, quantize
 from .recipe import WHOLE, Cast, Recipe, Tile, resolve_recipe
 from .reference import refine_scale
@@ -30,7 +30,7 @@ class Float8Tensor(Tensor):
     scale: Tensor
     scale_tile: Tile
     # What its producer keeps for backward anyway, if the values can be worked out from that.
-    origin: Gated | None = None
+    origin: Producer | None = None
 
     def __new__(cls, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> "Float8Tensor":
         # A view must be an inference tensor exactly if its base is one.

@@ -197,3 +197,12 @@ def all_gather_together(tensors: list[Tensor], group: torch.distributed.ProcessG
     operators = torch.ops._c10d_functional
     results = operators.all_gather_into_tensor_coalesced(tensors, group.size(), group.group_name)
     return [operators.wait_tensor(result) for result in results]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )

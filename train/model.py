@@ -12,9 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.ops import CrossEntropyHead, RMSNorm, SwiGLU
+from fp8dist.ops.fusion import fused
+from fp8dist.ops.rope import RotaryStage
 
 from .architecture import Architecture
-from .rope import rotation_table, split_and_rotate
+from .rope import rotation_table
 from .shards import local_shard
 
 ActivationCheckpointing = Literal["none", "feed_forward", "full"]
@@ -36,19 +38,19 @@ class Attention(nn.Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.group_shape = (shape.queries_per_kv_head + 2, shape.head_dim)
+        self.group, self.head_dim = shape.queries_per_kv_head, shape.head_dim
         self.prefer_cudnn = False
         self.norm = RMSNorm(shape.dim, shape.norm_eps)
         self.qkv = nn.Linear(shape.dim, shape.qkv_dim, bias=shape.qkv_bias)
         self.out = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
-        qkv = self.qkv(self.norm(x, into=self.qkv)).unflatten(-1, (-1, *self.group_shape))
-        q, k, v = (heads.flatten(2, 3).transpose(1, 2) for heads in split_and_rotate(qkv, rotations))
-        del qkv
+    def forward(self, x: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of `out`, which is fused with what follows it, and the residual stream."""
+        projections, residual = fused([self.norm, self.qkv, RotaryStage(rotations, self.group)], x)
+        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for heads in projections)
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if self.prefer_cudnn else nullcontext():
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2), residual
 
 
 class FeedForward(nn.Module):
@@ -61,8 +63,10 @@ class FeedForward(nn.Module):
         self.swiglu = SwiGLU(save_fp8=save_fp8)
         self.down = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.swiglu(self.gate_up(self.norm(x, into=self.gate_up)), into=self.down))
+    def forward(self, x: Tensor, residual: Tensor | None = None, first: tuple[nn.Module, ...] = ()) -> Tensor:
+        """The new residual stream. The old one is `residual` plus what the `first` layers make of `x`."""
+        (update,), residual = fused([*first, self.norm, self.gate_up, self.swiglu, self.down], x, residual)
+        return residual + update
 
 
 class Block(nn.Module):
@@ -83,10 +87,11 @@ class Block(nn.Module):
         return self._residuals(x, rotations)
 
     def _residuals(self, x: Tensor, rotations: Tensor) -> Tensor:
-        x = x + self.attention(x, rotations)
-        if self.activation_checkpointing == "feed_forward":
-            return x + _recomputed(self.feed_forward, x)
-        return x + self.feed_forward(x)
+        mixed, x = self.attention(x, rotations)
+        if self.activation_checkpointing != "feed_forward":
+            return self.feed_forward(mixed, x, (self.attention.out,))
+        (update,), x = fused([self.attention.out], mixed, x)
+        return _recomputed(self.feed_forward, x + update)
 
 
 class Embedding(nn.Embedding):

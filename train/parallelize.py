@@ -1,37 +1,39 @@
 """Lays a Llama out over a mesh: tensor parallel inside, FSDP2 outside."""
 
+from collections.abc import Iterable
+from typing import cast
+
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
-from torch.distributed.tensor.parallel import ParallelStyle, SequenceParallel, parallelize_module
+from torch.distributed.tensor import Placement, Replicate, Shard, distribute_tensor
 
-import fp8dist
-
-from .model import Llama
+from .model import Block, Llama
 
 
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, sequence_parallel: bool = True) -> None:
-    residual = Shard(1) if sequence_parallel else Replicate()
+    """Splits the weights. The blocks gather and sum by themselves, in the residual stream's layout."""
     for module in model.modules():
         if isinstance(module, nn.RMSNorm):
-            if sequence_parallel:
-                parallelize_module(module, mesh, SequenceParallel())
-            else:
-                distribute_module(module, mesh)
-    for block in model.blocks:
-        plan: dict[str, ParallelStyle] = {
-            "attention.qkv": fp8dist.ColwiseParallel(input_layouts=residual),
-            "attention.out": fp8dist.RowwiseParallel(output_layouts=residual, use_local_output=False),
-            "feed_forward.gate_up": fp8dist.ColwiseParallel(input_layouts=residual),
-            "feed_forward.down": fp8dist.RowwiseParallel(output_layouts=residual, use_local_output=False),
-        }
-        parallelize_module(block, mesh, plan)
+            _distribute(module, mesh, Replicate())
+    for block in cast(Iterable[Block], model.blocks):
+        for layer in (block.attention.qkv, block.feed_forward.gate_up):
+            _distribute(layer, mesh, Shard(0))
+        for layer in (block.attention.out, block.feed_forward.down):
+            _distribute(layer, mesh, Shard(1))
     for table in (model.embedding, model.head):
-        table.weight = nn.Parameter(distribute_tensor(table.weight, mesh, [Shard(0)], src_data_rank=None))
-    model.embedding.output_layout = residual
+        _distribute(table, mesh, Shard(0), source_rank=None)
+    model.embedding.output_layout = Shard(1) if sequence_parallel else Replicate()
     model.tie_embeddings()
+
+
+def _distribute(
+    module: nn.Module, mesh: DeviceMesh, placement: Placement, source_rank: int | None = 0
+) -> None:
+    for name, whole in list(module.named_parameters(recurse=False)):
+        split = distribute_tensor(whole, mesh, [placement], src_data_rank=source_rank)
+        module.register_parameter(name, nn.Parameter(split, whole.requires_grad))
 
 
 def apply_fsdp(

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 import fp8dist
+from fp8dist.hardware import NoCompiler
 
 from .build import build_model, compute_dtype, distribute, optimizer_for, resolve
 from .checkpoint_files import list_checkpoints
@@ -59,6 +60,8 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         layout = choose_layout(config, launched_ranks())
         device = choose_device(config.training.device)
         _configure_torch(config)
+        if device.type == "cuda":
+            _check_kernels(device)
         model = build_model(config)
         run = RunDirectory(config.run.dir)
 
@@ -114,6 +117,13 @@ def _configure_torch(config: Config) -> None:
     if config.training.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+
+
+def _check_kernels(device: torch.device) -> None:
+    try:
+        fp8dist.to_float8(torch.ones(16, 16, device=device))
+    except NoCompiler as error:
+        raise UserError(str(error)) from None
 
 
 def _batches(

@@ -21,7 +21,7 @@ class ColwiseParallel(parallel.ColwiseParallel):
         if isinstance(mod, Float8Linear):
             input = _as_dtensor(inputs[0], device_mesh, input_layouts[0])
             if input.placements[0].is_shard():
-                return _gather_for(mod, input)
+                return gather_for(mod, input)
             inputs = (input,)
         return parallel.ColwiseParallel._prepare_input_fn(
             input_layouts, desired_input_layouts, mod, inputs, device_mesh
@@ -36,9 +36,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
         output_layouts: Any, use_local_output: bool, mod: nn.Module, outputs: Any, device_mesh: DeviceMesh
     ) -> Any:
         if isinstance(mod, Float8Linear) and isinstance(output_layouts[0], Shard):
-            outputs = scatter(outputs, output_layouts[0].dim % outputs.dim())
-            if can_gather(mod.recipe.grad_output.tile, outputs):
-                outputs = mod.cast_gradient(outputs)
+            outputs = scatter_for(mod, outputs, output_layouts[0])
             return outputs.to_local() if use_local_output else outputs
         return parallel.RowwiseParallel._prepare_output_fn(
             output_layouts, use_local_output, mod, outputs, device_mesh
@@ -68,7 +66,7 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
             input = _as_dtensor(input, mesh, input_layout)
             for width, layers in self._readers:
                 if width == input.shape[-1]:
-                    input = _gather_for(layers[0], input) if _share_a_cast(layers) else gather(input)
+                    input = gather_for(layers[0], input) if _share_a_cast(layers) else gather(input)
                     return input.to_local() if self.use_local_output else input
         return super()._prepare_input_arg(input, mesh, input_layout, desired_layout)
 
@@ -79,7 +77,18 @@ def _as_dtensor(tensor: Tensor, mesh: DeviceMesh, layout: Placement) -> DTensor:
     )
 
 
-def _gather_for(layer: Any, input: DTensor) -> DTensor:
+def scatter_for(layer: Any, output: DTensor, layout: Placement) -> DTensor:
+    """Sums a layer's partial output. The gradient of a shard is gathered in FP8 if the layer can take it."""
+    if not isinstance(layer, Float8Linear) or not isinstance(layout, Shard):
+        return output.redistribute(placements=[layout], async_op=True)
+    output = scatter(output, layout.dim % output.dim())
+    return layer.cast_gradient(output) if can_gather(layer.recipe.grad_output.tile, output) else output  # type: ignore[return-value]
+
+
+def gather_for(layer: Any, input: DTensor) -> DTensor:
+    """Replicates a layer's input, in FP8 if the layer can take it."""
+    if not isinstance(layer, Float8Linear) or not input.placements[0].is_shard():
+        return input.redistribute(placements=[Replicate()], async_op=True)
     return gather(layer.cast_input(input) if can_gather(layer.recipe.input.tile, input) else input)
 
 

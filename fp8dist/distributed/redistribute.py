@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ..dtensors import from_local, placed, to_local
+from ..opaque import own_kernels
 from ..operands import Target, as_matrix
 from ..quantize import quantize
 from ..recipe import Tile
@@ -69,7 +70,8 @@ def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
     if matrix.tile[0] is None or placement.is_shard(tensor.dim() - 1):
         # The tile spans ranks. Moving to the largest of their scales only shifts exponents.
         scale = _agree(matrix.scale.flatten(), size, mesh).view(matrix.scale.shape)
-        shifted = quantize(matrix, Target(matrix.data.dtype, matrix.tile, scale))
+        with own_kernels():
+            shifted = quantize(matrix, Target(matrix.data.dtype, matrix.tile, scale))
         (data,) = _gather_bytes([shifted.data.reshape(local.shape)], tensor)
     else:
         # The scales cannot travel with this check: their number is the very thing that it doubts.

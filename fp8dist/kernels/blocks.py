@@ -1,15 +1,42 @@
 """Device functions that the kernels share. A tile side of 0 spans its axis."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..recipe import Tile
+from ..operands import Matrix, Quantized, Unscaled, stored
+from ..recipe import ROW, Tile
+from .launch import with_unit_column_stride
 
 INF_BITS = tl.constexpr(0x7F800000)
 
 
 def tile_sides(tile: Tile) -> tuple[int, int]:
     return tile[0] or 0, tile[1] or 0
+
+
+class Stored(NamedTuple):
+    """A matrix in memory, as a kernel's argument."""
+
+    data: Tensor | None
+    stride: int
+    scale: Tensor | None
+    column_scale: Tensor | None
+    TILE_ROWS: Any
+    TILE_COLUMNS: Any
+
+
+def as_argument(matrix: Matrix | None) -> Stored:
+    if matrix is None:
+        return Stored(None, 0, None, None, tl.constexpr(0), tl.constexpr(0))
+    data, scale, column_scale, tile = with_unit_column_stride(stored(matrix)), None, None, ROW
+    if isinstance(matrix, Quantized):
+        scale, tile = matrix.scale.contiguous(), matrix.tile
+    elif isinstance(matrix, Unscaled):
+        scale, column_scale = matrix.row_scale, matrix.column_scale
+    return Stored(data, data.stride(0), scale, column_scale, *map(tl.constexpr, tile_sides(tile)))
 
 
 @triton.jit
@@ -34,9 +61,9 @@ def tile_indices(first, size, BLOCK: tl.constexpr, SIDE: tl.constexpr):
         # Without the division, the compiler knows the alignment and loads scales as vectors.
         indices, count = first + tl.arange(0, BLOCK), size
     elif SIDE >= BLOCK:
-        indices, count = first // SIDE + tl.zeros([1], tl.int32), tl.cdiv(size, SIDE)
+        indices, count = tl.zeros([1], tl.int32) + first // SIDE, tl.cdiv(size, SIDE)
     else:
-        indices, count = first // SIDE + tl.arange(0, BLOCK // SIDE), tl.cdiv(size, SIDE)
+        indices, count = tl.arange(0, BLOCK // SIDE) + first // SIDE, tl.cdiv(size, SIDE)
     return indices, count
 
 
@@ -78,29 +105,28 @@ def times_tiles(values, factors):
 
 
 @triton.jit
-def load_block(
-    data,
-    scale,
-    row_stride,
-    row,
-    column,
-    rows,
-    columns,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-):
-    """A block in fp32, zero outside the matrix. With a `scale`, `data` is FP8."""
+def load_columns(matrix, down, across, rows, columns):
+    """Any columns of a matrix with no tiles of scales, in fp32; zero outside the matrix."""
+    offsets, inside = element_offsets(down[:, None], across[None, :], matrix.stride, columns, rows)
+    values = tl.load(matrix.data + offsets, inside, other=0.0).to(tl.float32)
+    if matrix.scale is not None and matrix.data.dtype.element_ty.primitive_bitwidth > 8:
+        scales = tl.load(matrix.scale + down, down < rows, other=0.0)[:, None]
+        if matrix.column_scale is not None:
+            scales *= tl.load(matrix.column_scale + across, across < columns, other=0.0)[None, :]
+        values *= scales
+    return values
+
+
+@triton.jit
+def load_block(matrix, row, column, rows, columns, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    """A block in fp32. Outside the matrix it is zero, unless its tile's scale is not finite."""
     down, across = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
-    offsets, inside = element_offsets(down[:, None], across[None, :], row_stride, columns, rows)
-    values = tl.load(data + offsets, inside, other=0.0).to(tl.float32)
-    if scale is not None:
-        scales = load_tiles(scale, values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
-        bits = times_tiles(values, scales).to(tl.int32, bitcast=True)
-        # The largest floats round up to 2 ** 128: step back from inf.
-        bits -= ((bits & 0x7FFFFFFF) == INF_BITS).to(tl.int32)
-        values = tl.where(inside, bits.to(tl.float32, bitcast=True), 0.0)
+    values = load_columns(matrix, down, across, rows, columns)
+    if matrix.data.dtype.element_ty.primitive_bitwidth == 8:
+        scales = load_tiles(
+            matrix.scale, values, row, column, rows, columns, matrix.TILE_ROWS, matrix.TILE_COLUMNS
+        )
+        values = times_tiles(values, scales)
     return values
 
 
@@ -109,13 +135,3 @@ def store_block(data, values, row_stride, row, column, rows, columns):
     down, across = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
     offsets, inside = element_offsets(down[:, None], across[None, :], row_stride, columns, rows)
     tl.store(data + offsets, values.to(data.dtype.element_ty), inside)
-
-
-@triton.jit
-def split_gate_and_up(pairs):
-    return tl.split(tl.reshape(pairs, [pairs.shape[0], pairs.shape[1] // 2, 2]))
-
-
-@triton.jit
-def inverse_rms(values, columns, eps):
-    return tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / columns + eps)

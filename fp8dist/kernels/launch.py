@@ -1,11 +1,16 @@
 """The one place where kernels are launched."""
 
+import traceback
 from collections.abc import Sequence
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..hardware import NoCompiler
+from ..operands import stored
+from ..records import take_tensors
 from ..torch_internals import has_no_data
 
 
@@ -26,22 +31,36 @@ def launch(
     updates: Sequence[Tensor | None] = (),
     **constants: Any,
 ) -> None:
-    """Runs `kernel(*args, **constants)` on a one-dimensional grid. The first argument is a tensor.
+    """Runs `kernel(*args, **constants)` on a one-dimensional grid. The arguments begin with a tensor.
 
-    Tensor arguments count as read, except `writes`; `updates` are both read and written.
+    Each tensor argument counts as read once, except `writes`; `updates` are both read and written.
     """
     if programs == 0:
         return
-    first = args[0]
+    first = stored(args)
     if has_no_data(first):
-        reads = [a for a in args if isinstance(a, Tensor) and not any(a is written for written in writes)]
+        take_tensors(args, tensors := list[Tensor]())
+        reads = [
+            t for t in {id(t): t for t in tensors}.values() if not any(t is written for written in writes)
+        ]
         _skipped_kernel(kernel.fn.__name__, reads, [t for t in (*writes, *updates) if t is not None])
-    elif first.is_cuda and first.device.index != torch.cuda.current_device():
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(first.device):
+        return
+    try:
+        if first.is_cuda and first.device.index != torch.cuda.current_device():
+            # Triton launches on the current device, wherever the tensors are.
+            with torch.cuda.device(first.device):
+                kernel[(programs,)](*args, **constants)
+        else:
             kernel[(programs,)](*args, **constants)
-    else:
-        kernel[(programs,)](*args, **constants)
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if "triton.runtime.build" in modules:
+            raise NoCompiler(
+                "Triton could not build the C module that launches fp8dist's GPU kernels. Install a C "
+                "compiler and Python's headers (on Debian and Ubuntu: gcc and python3-dev), or name one in CC. "
+                f"The cause: {error}"
+            ) from error
+        raise
 
 
 def blocks(size: int, block: int) -> int:

@@ -1,6 +1,7 @@
 """Layers that keep FP8 casts, and the logits, out of memory."""
 
 from .cross_entropy import CrossEntropyHead
-from .producers import RMSNorm, SwiGLU
+from .norm import RMSNorm
+from .swiglu import SwiGLU
 
 __all__ = ["CrossEntropyHead", "RMSNorm", "SwiGLU"]

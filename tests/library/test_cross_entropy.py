@@ -1,6 +1,5 @@
 import math
 import re
-import subprocess
 
 import pytest
 import torch
@@ -14,12 +13,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8dist
+from benchmarks.sm90 import compiled_for_sm90
 from fp8dist.ops import CrossEntropyHead, softmax
 from fp8dist.recipe import E4M3, E5M2
 from tests.ranks import run_on_ranks
 
 from .helpers import error
-from .triton_tools import KernelLaunches, compiled_for_sm90, interpret, needs_triton, reference
+from .triton_tools import KernelLaunches, interpret, needs_triton, reference
 
 RECIPES = [*fp8dist.RECIPES, fp8dist.Recipe(high_precision_weight_grad=True)]
 
@@ -357,18 +357,15 @@ def test_kernels_show_inf_and_nan():
 
 @needs_triton
 @pytest.mark.parametrize("vocab", [128256, pytest.param(50257, marks=pytest.mark.slow)])
-def test_kernels_compile_to_wide_loads_and_stores_with_no_spills(vocab, tmp_path):
-    from triton import knobs
-
+def test_kernels_compile_to_wide_loads_and_stores_with_no_spills(vocab):
     with compiled_for_sm90() as binaries:
         for recipe in ("rowwise", RECIPES[-1]):
             results(*problem((1001,), 2048, vocab, 4096, torch.bfloat16, recipe, "meta"))
     ours = [binary for binary in binaries if re.search("logit|hidden_gradient", binary.name)]
     assert len({binary.name for binary in ours}) == 4
     for binary in ours:
-        ptx, cubin = binary.asm["ptx"], tmp_path / "kernel.cubin"
-        cubin.write_bytes(binary.asm["cubin"])
-        assert b"STACK:0 " in subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
+        ptx = binary.binary.asm["ptx"]
+        assert binary.resources()[1] == 0
         assert re.search(r"ld\.global\.v4\.b32", ptx)
         assert not re.search(r"(max|min)\.NaN|(ld|st)\.global\S*\.b8", ptx)
         if "gradient" in binary.name:

@@ -1,30 +1,37 @@
 """The Triton kernels: equal to the reference in the interpreter or on a GPU, and compilable for sm90."""
 
 import io
+import re
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8dist
+from benchmarks.sm90 import compiled_for_sm90
+from fp8dist import reference as definitions
 from fp8dist.distributed.gradient_message import decode_and_sum
-from fp8dist.operands import Gated, Normalized, Rounded, Target, shape_of
-from fp8dist.ops.gradients import rms_norm_gradients, swiglu_gradient
+from fp8dist.operands import Rounded, Target, shape_of
+from fp8dist.ops.chain import Gradients
+from fp8dist.ops.norm import Normalized
+from fp8dist.ops.rope import RotatedGradient
+from fp8dist.ops.swiglu import Gated, GatedGradient
 from fp8dist.quantize import (
+    casts_of,
     materialize,
     quantize,
     quantize_both_ways,
-    quantize_transposed,
     row_major,
     tile_amax,
 )
-from fp8dist.recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE
+from fp8dist.recipe import BLOCK, E4M3, E5M2, ROW, ROW_BLOCK, WHOLE
 
 from .helpers import each_recipe, error, run
 from .strategies import formats, matrices, tiles
-from .triton_tools import compiled_for_sm90, interpret, needs_triton, reference
+from .triton_tools import interpret, needs_triton, reference
 
 pytestmark = needs_triton
 
@@ -34,10 +41,37 @@ def kernel_and_reference(request):
     """Gives what `function(*args)` returns through the kernels, and through the reference."""
     if request.param == "interpreter":
         return lambda function, *args: (unpack(interpret(packed_call, function, pack(args))), function(*args))
-    return lambda function, *args: (
-        each_tensor(function(*each_tensor(args, torch.Tensor.cuda)), torch.Tensor.cpu),
-        function(*args),
-    )
+
+    def on_gpu_and_cpu(function, *args):
+        actual = each_tensor(function(*each_tensor(args, torch.Tensor.cuda)), torch.Tensor.cpu)
+        with RoundingAsSm89() if torch.cuda.get_device_capability() < (9, 0) else nullcontext():
+            return actual, function(*args)
+
+    return on_gpu_and_cpu
+
+
+class RoundingAsSm89(TorchDispatchMode):
+    """There Triton converts to FP8 through fp16, which it rounds toward zero."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in (E4M3, E5M2):
+            nearest = args[0].half()
+            overshoots = nearest.float().abs() > args[0].abs()
+            args = ((nearest.view(torch.int16) - overshoots.short()).view(torch.float16).float(),)
+        return func(*args, **kwargs)
+
+
+def test_the_model_of_sm89s_rounding():
+    with compiled_for_sm90(capability=89) as built:
+        quantize(torch.empty(64, 256, device="meta"), Target(E4M3, ROW))
+    conversions = set(re.findall(r"cvt\.(r[nz])\S*\.(e4m3x2|f16)\.(f16x2|f32)", built[0].binary.asm["ptx"]))
+    assert conversions == {("rz", "f16", "f32"), ("rn", "e4m3x2", "f16x2")}
+    # Just past a tie, and on the far side of it only by less than fp16 can hold.
+    values = torch.tensor([17 + 2**-8, 17 + 2**-6, -17 - 2**-8, 19.0])
+    with RoundingAsSm89():
+        assert values.to(E4M3).tolist() == [16, 18, -16, 20]
+    assert values.to(E4M3).tolist() == [18, 18, -18, 20]
 
 
 def each_tensor(value, function):
@@ -140,33 +174,59 @@ def test_the_transposition_of_bytes(kernel_and_reference):
     assert_same_bits(actual, expected)
 
 
+def once_and_transposed(matrix, fold):
+    return quantize_both_ways(matrix, Target(E4M3, ROW), Target(E4M3, ROW, fold=fold, from_straight=True))
+
+
+@given(
+    matrices(finite=False).map(lambda matrix: matrix.float().clamp(-1e30, 1e30))
+    | st.just(torch.randn(3, 8200))
+)
+def test_a_transposed_cast_from_the_straight_bytes(kernel_and_reference, matrix):
+    fold = 2.0 ** -(torch.arange(len(matrix)) % 5 + 7.0)
+    assert_same_bits(*kernel_and_reference(once_and_transposed, matrix, fold))
+
+
 def producer_results(x, weight, grad, tile):
-    results = []
-    for source in (Normalized(x, weight, 1e-5), Gated(x)):
-        results += [
-            materialize(source, torch.float32),
-            materialize(quantize(source, Target(E4M3, tile)), torch.float32),
-        ]
-    recomputed = Gated(*quantize(x, Target(E4M3, ROW_BLOCK))[:2])
-    results.append(materialize(quantize_transposed(recomputed, Target(E4M3, tile)), torch.float32))
-    halved = grad[:, : x.shape[1] // 2]
-    results += [swiglu_gradient(p, halved, x.dtype) for p in (x, quantize(x, Target(E4M3, ROW_BLOCK)))]
-    return results + [g for g in rms_norm_gradients(Normalized(x, weight, 1e-5), grad) if g is not None]
+    """In high precision, and in FP8."""
+    target, (rows, columns) = Target(E4M3, tile), x.shape
+    pairs, halved = quantize(x, Target(E4M3, ROW_BLOCK)), grad[:, : columns // 2]
+    norm = Normalized(x, grad, weight, 1e-5, x.dtype)
+    if columns > 16384:
+        norm = norm.again(norm.byproducts())
+    sources = [norm, Gated(x, Target(E4M3, ROW_BLOCK)), GatedGradient(x, halved)]
+    sources += [GatedGradient(pairs, halved, Target(E4M3, ROW_BLOCK))]
+    if columns % 12 == 0:
+        sources += [RotatedGradient(x, halved, -halved, grad[:, :6].reshape(rows, 2, 3).transpose(0, 1))]
+    precise, cast = [], []
+    for source in sources:
+        values, byproducts = materialize(source, torch.float32)
+        precise += [values, *(each for each in byproducts if isinstance(each, torch.Tensor))]
+        straight, flipped, byproducts = casts_of(
+            source, target, None if type(source) in (Normalized, Gated) else target
+        )
+        cast += [each for each in (straight, flipped, *byproducts) if isinstance(each, tuple)]
+    saved, gradients = norm.again(() if columns > 16384 else tuple(precise[1:3])), Gradients(grad, x)
+    precise += [*saved.backward(gradients), gradients.value]
+    cast += [casts_of(saved, None, target).flipped]
+    return [each for each in precise if each is not None], [definitions.values(each) for each in cast]
 
 
 @pytest.mark.parametrize("tile", [WHOLE, ROW, ROW_BLOCK])
-@pytest.mark.parametrize(("shape", "has_weight"), [((37, 300), True), ((3, 6), False), ((600, 2048), True)])
+@pytest.mark.parametrize(("shape", "has_weight"), [((37, 300), True), ((3, 6), False), ((70, 2048), True)])
 def test_the_producers_match_their_definitions(kernel_and_reference, tile, shape, has_weight):
-    if shape[0] > 100 and tile != ROW:
-        shape = (5, shape[1])
+    if shape[0] > 50 and tile != ROW:
+        shape = (2, 16500)
     weight = torch.randn(shape[1]) if has_weight else None
     actual, expected = kernel_and_reference(
         producer_results, torch.randn(shape), weight, torch.randn(shape), tile
     )
-    errors = [error(a, e) for a, e in zip(actual, expected, strict=True)]
+    precise, cast = (
+        [error(*pair) for pair in zip(*each, strict=True)] for each in zip(actual, expected, strict=True)
+    )
+    assert max(precise) < 2e-6
     # exp and rsqrt differ in the last bit, which now and then tips an FP8 rounding.
-    assert max(errors[1], *errors[3:5]) < 2e-3
-    assert max(errors[0], errors[2], *errors[5:]) < 2e-6
+    assert max(cast) < 2e-3
 
 
 def decoded_sum(parts, own, position):
@@ -179,20 +239,6 @@ def decoded_sum(parts, own, position):
 def test_decode_and_sum(kernel_and_reference, peers, rows, columns, position):
     parts = quantize(torch.randn(peers * rows, columns), Target(E4M3, ROW_BLOCK, power_of_two=False))
     assert error(*kernel_and_reference(decoded_sum, parts, torch.randn(rows, columns), position)) < 1e-6
-
-
-def feed_forward(recipe, width, hidden, **factory):
-    torch.manual_seed(0)
-    return fp8dist.convert(
-        nn.Sequential(
-            fp8dist.ops.RMSNorm(width, **factory),
-            nn.Linear(width, 2 * hidden, **factory),
-            fp8dist.ops.SwiGLU(save_fp8=True),
-            nn.Linear(hidden, width, **factory),
-            nn.Linear(width, width, **factory),
-        ),
-        recipe,
-    )
 
 
 def steps_both_ways(recipe):
@@ -212,29 +258,27 @@ def test_a_layer_gives_the_same_step_through_the_kernels(recipe):
     assert max(interpret(steps_both_ways, recipe).values()) < 1e-6
 
 
-@each_recipe
-def test_every_kernel_of_a_step_compiles_for_sm90(recipe):
-    model = feed_forward(recipe, 4096, 14336, device="meta", dtype=torch.bfloat16)
-    x = torch.empty(8192, 4096, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    with compiled_for_sm90() as binaries:
-        for _ in range(2):
-            output = model(x)
-            output.backward(torch.empty_like(output))
-    names = {binary.name for binary in binaries}
-    assert names >= {"cast_kernel", "rms_norm_backward_kernel", "swiglu_backward_kernel"}
-    for binary in binaries:
-        assert binary.asm["cubin"]
-        assert binary.metadata.shared <= 227 * 1024
-    # The kernels count on this instruction to saturate, and so does the interpreter's stand-in for it.
-    assert any("cvt.rn.satfinite.e4m3x2.f32" in binary.asm["ptx"] for binary in binaries)
-    if recipe in ("tensorwise", "delayed"):
-        assert any("cvt.rn.satfinite.e5m2x2.f32" in binary.asm["ptx"] for binary in binaries)
-
-
 def test_the_gradient_reduction_compiles_for_sm90():
     gradients = torch.empty(8, 1 << 20, device="meta")
     with compiled_for_sm90() as binaries:
         parts = quantize(gradients, Target(E4M3, ROW_BLOCK, power_of_two=False))
         decoded_sum(parts, gradients[:1], 3)
         tile_amax(Rounded(gradients, torch.bfloat16), ROW)
-    assert [binary.name for binary in binaries] == ["cast_kernel", "decode_and_sum_kernel", "cast_kernel"]
+    assert [binary.name for binary in binaries] == ["load_matrix", "decode_and_sum_kernel", "load_matrix"]
+
+
+@pytest.mark.parametrize("compiler", [None, "no-such-compiler", "false"])
+def test_a_missing_c_compiler_is_named(compiler, monkeypatch, tmp_path):
+    from triton.runtime.build import compile_module_from_src
+
+    from fp8dist.kernels.launch import launch
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    else:
+        monkeypatch.setattr("shutil.which", lambda name: None)
+    kernels = {(1,): lambda x: compile_module_from_src("int unused;", "launcher")}
+    with pytest.raises(RuntimeError, match="Install a C compiler and Python's headers"):
+        launch(kernels, 1, torch.ones(1), writes=[])

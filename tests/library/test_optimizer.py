@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8dist
+from benchmarks.sm90 import compiled_for_sm90
 from fp8dist import adamw_update
 from fp8dist.distributed.shard import local_shard
 from tests.ranks import run_on_ranks
 
-from .triton_tools import compiled_for_sm90, interpret, needs_triton, reference
+from .triton_tools import interpret, needs_triton, reference
 
 DTYPES = [torch.bfloat16, torch.float32]
 

@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fp8dist.ops.fusion import fused
+from fp8dist.ops.rope import RotaryStage
 from fp8dist_train import rope
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.initialize import initialize_weights
@@ -33,7 +35,8 @@ def test_rope_is_multiplication_by_a_unit_complex_number(batch, length, kv_heads
     turned = torch.complex(*qkv[..., :-1, :].chunk(2, dim=-1)) * torch.exp(1j * angles)
     expected = torch.cat([torch.cat([turned.real, turned.imag], dim=-1), qkv[..., -1:, :]], dim=-2)
 
-    actual = torch.cat(rope.split_and_rotate(qkv, rope.rotation_table(shape, length, qkv.device)), dim=-2)
+    parts, _ = fused([RotaryStage(rope.rotation_table(shape, length, qkv.device), group)], qkv.flatten(2))
+    actual = torch.cat([part.view(batch, length, kv_heads, -1, 2 * pairs) for part in parts], dim=-2)
 
     torch.testing.assert_close(actual, expected)
     upstream = torch.randn_like(qkv)

@@ -1,0 +1,215 @@
+"""Runs linear layers and the stages between them as one autograd function, on our own kernels.
+
+No stage writes a matrix that the next would only cast. Forward, a stage is the source of the next layer's
+input cast. Backward, it is the source of the earlier layer's two gradient casts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import products
+from ..autograd import save_record, saved_record
+from ..caster import Caster
+from ..opaque import own_kernels
+from ..operands import Producer, Quantized, Source, Target, as_matrix, shape_of, stored
+from ..products import Backward, Linear, compute_dtype
+from ..quantize import materialize
+from ..tensor import Float8Tensor, matrix_of, plain
+from ..torch_internals import with_shape
+
+
+@dataclass
+class Forward:
+    """What a stage is given, and leaves for the next."""
+
+    value: Any
+    residual: Tensor | None
+    # The dtype that `value` has or stands for.
+    dtype: torch.dtype
+    needs_grad: bool
+    # That of the layer which reads this stage's result, if it takes FP8.
+    reader: Caster | None = None
+    reader_is_in_chain: bool = False
+    # Gives `value` again from what backward keeps anyway.
+    origin: Source | None = None
+
+    def write(self, source: Producer) -> tuple[Any, ...]:
+        """Makes `source` the value, and returns its by-products."""
+        self.value, byproducts = self.reader.input(source) if self.reader else materialize(source, self.dtype)
+        return byproducts
+
+
+@dataclass
+class Gradients:
+    """The same for backward."""
+
+    value: Any
+    residual: Tensor | None
+    # How the layer before this stage will cast `value`, if from its current amax.
+    targets: Sequence[Target | None] = (None, None)
+    # How the layer after this stage wants its input again, as a by-product of that cast.
+    recast_input: Target | None = None
+
+
+class SavedStage(Protocol):
+    def backward(self, gradients: Gradients) -> tuple[Tensor | None, ...]:
+        """Moves `gradients` to the stage's input, and returns those of its parameters."""
+
+
+class Stage(Protocol):
+    @property
+    def parameters(self) -> tuple[Tensor | None, ...]: ...
+
+    def forward(self, flow: Forward) -> SavedStage: ...
+
+
+def run_chain(
+    stages: Sequence[Stage | Linear],
+    x: Tensor,
+    residual: Tensor | None = None,
+    reader: Caster | None = None,
+    gives_residual: bool = False,
+) -> tuple[Tensor, ...]:
+    """The last stage's results and, if asked, the residual stream. No two stages but layers are adjacent.
+
+    With a `reader`, the result is that layer's FP8 input. A layer that comes first saves `x` itself, which
+    costs nothing after attention.
+    """
+    parameters = [parameter for stage in stages for parameter in _parameters(stage)]
+    return _Chain.apply(stages, reader, gives_residual, torch.is_grad_enabled(), x, residual, *parameters)
+
+
+_SETTINGS = 4
+
+
+class _Chain(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stages: Sequence[Stage | Linear],
+        reader: Caster | None,
+        gives_residual: bool,
+        grad_enabled: bool,
+        x: Tensor,
+        residual: Tensor | None,
+        *_: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        needs = iter([grad_enabled and needed for needed in ctx.needs_input_grad[_SETTINGS:]])
+        first = matrix_of(x) if isinstance(stages[0], Linear) else as_matrix(plain(x))
+        stream = None if residual is None else as_matrix(plain(residual))
+        flow = Forward(first, stream, x.dtype, next(needs) | next(needs))
+        flow.origin = x.origin if isinstance(x, Float8Tensor) else first
+        saved: list[Any] = []
+        with own_kernels():
+            for stage, following in zip(stages, [*stages[1:], None], strict=True):
+                needed = tuple(next(needs) for _ in _parameters(stage))
+                if isinstance(stage, Linear):
+                    saved.append(_multiply(stage, flow, needed, following))
+                else:
+                    flow.reader, flow.origin = _reader(following) if following else reader, None
+                    flow.reader_is_in_chain = following is not None
+                    saved.append(stage.forward(flow))
+                flow.needs_grad |= any(needed)
+        save_record(ctx, tuple(saved))
+        ctx.shape, ctx.dtype, ctx.gives_residual = x.shape, x.dtype, gives_residual
+        ctx.counts = [len(_parameters(stage)) for stage in stages]
+        results = _results(flow, x.shape[:-1])
+        if not gives_residual:
+            return results
+        assert flow.residual is not None
+        return *results, x if flow.residual is first else flow.residual.view(
+            *x.shape[:-1], flow.residual.shape[1]
+        )
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        records = saved_record(ctx)
+        saved = [
+            Backward(each, casts_once=not _recasts_output(following))
+            if isinstance(each, products.Saved)
+            else each
+            for each, following in zip(records, [*records[1:], None], strict=True)
+        ]
+        residual = as_matrix(plain(grads[-1])) if ctx.gives_residual else None
+        as_given = matrix_of if isinstance(saved[-1], Backward) else lambda grad: as_matrix(plain(grad))
+        values = tuple(as_given(grad) for grad in grads[: len(grads) - ctx.gives_residual])
+        flow = Gradients(values[0] if len(values) == 1 else values, residual)
+        found = [(None,) * count for count in ctx.counts]
+        with own_kernels():
+            _differentiate(saved, flow, found, ctx.dtype)
+        needs_x, needs_residual = ctx.needs_input_grad[_SETTINGS : _SETTINGS + 2]
+        return (
+            *[None] * _SETTINGS,
+            with_shape(flow.value, ctx.shape) if needs_x else None,
+            with_shape(flow.residual, (*ctx.shape[:-1], flow.residual.shape[1])) if needs_residual else None,  # type: ignore[union-attr,arg-type]
+            *(grad for grads in found for grad in grads),
+        )
+
+
+def _multiply(layer: Linear, flow: Forward, needed: tuple[bool, ...], following: Any) -> products.Saved:
+    layer.check(shape_of(flow.value), flow.dtype, stored(flow.value).device)
+    for_kernel = following is not None and not isinstance(following, Linear)
+    flow.value, saved = products.forward(
+        layer, flow.value, (flow.needs_grad, *needed), flow.origin, for_kernel
+    )
+    flow.dtype, flow.origin = saved.dtype, None
+    return saved
+
+
+def _differentiate(saved: list[Any], flow: Gradients, found: list[Any], dtype: torch.dtype) -> None:
+    """Fills `found` with each stage's parameter gradients, and leaves the input's in `flow`."""
+    # The layer whose input the next cast writes again, as a by-product.
+    waiting: int | None = None
+
+    def finish_waiting(byproducts: tuple[Any, ...]) -> None:
+        if waiting is not None:
+            found[waiting] = saved[waiting].parameter_gradients(*byproducts)
+
+    for index in reversed(range(len(saved))):
+        stage, earlier = saved[index], saved[index - 1] if index else None
+        if isinstance(stage, Backward):
+            finish_waiting(stage.take(flow.value))
+            follows_stage = earlier is not None and not isinstance(earlier, Backward)
+            flow.value = None  # Freed before the product is allocated.
+            flow.value = stage.input_gradient(for_kernel=follows_stage)
+            flow.recast_input = stage.recast_input if _recasts_output(earlier) else None
+            waiting = index if flow.recast_input else None
+            if waiting is None:
+                found[index] = stage.parameter_gradients()
+            if flow.value is None:
+                return
+        else:
+            flow.targets = earlier.targets_for_producer if isinstance(earlier, Backward) else (None, None)
+            found[index] = stage.backward(flow)
+    if not isinstance(flow.value, Tensor):
+        flow.value, byproducts = materialize(flow.value, dtype)
+        finish_waiting(byproducts)
+
+
+def _results(flow: Forward, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
+    if isinstance(flow.value, Quantized):
+        dtype = compute_dtype(flow.dtype, flow.value.data.device)
+        result = Float8Tensor.from_matrix(flow.value, (*leading, flow.value.data.shape[1]), dtype)
+        result.origin = flow.origin  # type: ignore[assignment]
+        return (result,)
+    matrices = flow.value if isinstance(flow.value, tuple) else (flow.value,)
+    return tuple(with_shape(matrix, (*leading, matrix.shape[1])) for matrix in matrices)
+
+
+def _recasts_output(saved: Any) -> bool:
+    """Whether a stage's gradient is read in blocks, with its transposed output as a by-product."""
+    return getattr(saved, "recasts_output", False)
+
+
+def _parameters(stage: Stage | Linear) -> tuple[Tensor | None, ...]:
+    return (stage.weight, stage.bias) if isinstance(stage, Linear) else stage.parameters
+
+
+def _reader(layer: Any) -> Caster | None:
+    return None if layer.caster.recipe.high_precision_weight_grad else layer.caster

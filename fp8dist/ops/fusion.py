@@ -1,0 +1,130 @@
+"""Runs a row of modules in as few chains as hooks, unconverted layers and tensor parallel allow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from ..distributed.plans import gather_for, scatter_for
+from ..dtensors import from_local, local_parameter, to_local, waited
+from ..linear import Float8Linear
+from ..products import Linear
+from ..torch_internals import has_hooks
+from .chain import run_chain
+from .norm import NormStage, RMSNorm
+from .rope import RotaryStage
+from .swiglu import SwiGLU
+
+
+def fused(
+    modules: Sequence[nn.Module | RotaryStage], x: Tensor, residual: Tensor | None = None
+) -> tuple[tuple[Tensor, ...], Any]:
+    """The results of `modules` in turn, and the residual stream. Every other module is a linear layer.
+
+    A norm first adds its input to the residual stream, or starts one. A module with hooks is called as usual.
+
+    Under tensor parallel the layers have DTensor weights and no plan. One that is split by outputs gathers
+    its input, one that is split by inputs sums its output into the stream's layout, and tensors between the
+    two are local.
+    """
+    row = _Row(x, residual)
+    for index, module in enumerate(modules):
+        following = modules[index + 1] if index + 1 < len(modules) else None
+        into = following if isinstance(following, nn.Module) else None
+        if isinstance(module, RotaryStage):
+            row.stages.append(module)
+        elif isinstance(module, RMSNorm):
+            _add_norm(row, module, into)
+        elif isinstance(module, SwiGLU):
+            if _is_plain(module, SwiGLU) and _is_plain(into, Float8Linear):
+                row.stages.append(module.stage())
+            else:
+                row.values = (module(row.run(), into=into),)
+        else:
+            _add_layer(row, module)
+    row.run()
+    return row.values, row.residual
+
+
+class _Row:
+    """Values, and the stages that have yet to run on them."""
+
+    def __init__(self, x: Tensor, residual: Tensor | None) -> None:
+        self.values: tuple[Tensor, ...] = (x,)
+        self.residual = residual
+        self.stages: list[Any] = []
+
+    def run(self) -> Tensor:
+        if any(isinstance(stage, NormStage) for stage in self.stages):
+            results = _run_locally(tuple(self.stages), self.values[0], self.residual, True)
+            self.values, self.residual = results[:-1], results[-1]
+        elif self.stages:
+            self.values = _run_locally(tuple(self.stages), self.values[0], None, False)
+        self.stages = []
+        return self.values[0]
+
+
+def _add_norm(row: _Row, norm: RMSNorm, into: nn.Module | None) -> None:
+    if not _is_plain(norm, RMSNorm):
+        x = row.run()
+        row.residual = x if row.residual is None else x + row.residual
+        row.values = (norm(row.residual, into=into),)
+    elif _is_plain(into, Float8Linear) and not isinstance(norm.weight, DTensor):
+        row.stages.append(norm.stage())
+    else:
+        x = row.run()
+        x, row.residual = norm.after_adding(x, row.residual, into)
+        row.values = (x,)
+
+
+def _add_layer(row: _Row, layer: Any) -> None:
+    weight = getattr(layer, "weight", None)
+    split = weight.placements[0].dim if isinstance(weight, DTensor) else None  # type: ignore[attr-defined]
+    if split == 0:
+        row.values = (gather_for(layer, row.run()),)  # type: ignore[arg-type]
+    if _is_plain(layer, Float8Linear) and (split != 1 or layer.bias is None):
+        row.stages.append(layer.stage())
+        output = _spread(row.run(), layer.weight, Partial()) if split == 1 else None
+    else:
+        x = row.run()
+        output = layer(_spread(x, layer.weight, Shard(x.dim() - 1)) if split == 1 else x)
+        row.values = (output.to_local() if split == 0 else output,)
+    if split == 1:
+        assert isinstance(row.residual, DTensor)
+        row.values = (scatter_for(layer, output, row.residual.placements[0]),)  # type: ignore[arg-type]
+
+
+def _is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run the `forward` of `kind`, and nothing else."""
+    if module is None or type(module).forward is not kind.forward:
+        return False
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+@torch.compiler.allow_in_graph
+def _spread(local: Tensor, weight: DTensor, placement: Any) -> DTensor:
+    """The input or the output of a layer that is split by inputs."""
+    width = weight.shape[0 if placement.is_partial() else 1]
+    return from_local(local, weight.device_mesh, [placement], (*local.shape[:-1], width))
+
+
+@torch.compiler.allow_in_graph
+def _run_locally(
+    stages: tuple[Any, ...], x: Tensor, residual: Tensor | None, gives_residual: bool
+) -> tuple[Tensor, ...]:
+    def local(parameter: Any) -> Any:
+        return (
+            local_parameter(parameter, parameter.placements) if isinstance(parameter, DTensor) else parameter
+        )
+
+    shards = [
+        stage._replace(weight=local(stage.weight), bias=local(stage.bias))
+        if isinstance(stage, Linear)
+        else stage
+        for stage in stages
+    ]
+    # Each rank's gradient for a gathered input covers only its own outputs.
+    x = to_local(x, [Partial()]) if isinstance(x, DTensor) else waited(x)
+    return run_chain(shards, x, residual, None, gives_residual)

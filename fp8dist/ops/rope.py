@@ -1,0 +1,93 @@
+"""Rotary position embeddings, applied while a fused projection is split into queries, keys and values."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..hardware import uses_kernels
+from ..operands import shape_of, stored
+from .chain import Forward, Gradients
+
+
+class RotaryStage(NamedTuple):
+    """Ends a chain. A row holds, for each kv head, its `group` queries, its key and its value.
+
+    `table` holds cosines and sines as [2, positions, head_dim / 2], and rows run through the positions in
+    turn. No result is a view of the projection, so attention does not keep that alive until backward.
+    """
+
+    table: Tensor
+    group: int
+
+    @property
+    def parameters(self) -> tuple[()]:
+        return ()
+
+    def forward(self, flow: Forward) -> "RotaryStage":
+        (rows, columns), (_, positions, half) = shape_of(flow.value), self.table.shape
+        if rows % positions or columns % (2 * half * (self.group + 2)):
+            raise RuntimeError(
+                f"expected whole sequences of {positions} and whole groups of {self.group + 2} heads of "
+                f"{2 * half}, got {rows} rows of {columns}"
+            )
+        if uses_kernels(stored(flow.value)):
+            from ..kernels import rope
+
+            flow.value = rope.split_and_rotate(flow.value, self.table, self.group)
+        else:
+            heads = _by_head(reference.values(flow.value), self.table, self.group + 2)
+            queries, keys, values = heads.split_with_sizes([self.group, 1, 1], dim=-2)
+            parts = _rotated(queries, self.table, 1), _rotated(keys, self.table, 1), values.clone()
+            flow.value = tuple(part.to(flow.dtype).flatten(2).flatten(0, 1) for part in parts)
+        return self
+
+    def backward(self, gradients: Gradients) -> tuple[()]:
+        gradients.value = RotatedGradient(*gradients.value, self.table)  # type: ignore[call-arg]
+        return ()
+
+
+class RotatedGradient(NamedTuple):
+    """The projection's gradient, from those of the queries, keys and values."""
+
+    of_queries: Tensor
+    of_keys: Tensor
+    of_values: Tensor
+    table: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.of_keys.shape[0], self.of_queries.shape[1] + 2 * self.of_keys.shape[1]
+
+    def values(self) -> Tensor:
+        table, group = self.table, self.of_queries.shape[1] // self.of_keys.shape[1]
+        parts = [
+            _rotated(_by_head(self.of_queries.float(), table, group), table, -1),
+            _rotated(_by_head(self.of_keys.float(), table, 1), table, -1),
+            _by_head(self.of_values.float(), table, 1),
+        ]
+        return torch.cat(parts, -2).reshape(self.shape)
+
+    def byproducts(self) -> tuple[()]:
+        return ()
+
+    def again(self, byproducts: tuple[Any, ...]) -> "RotatedGradient":
+        return self
+
+    def loader(self) -> Any:
+        from ..kernels import rope
+
+        return rope.gradient_loader(self)
+
+
+def _by_head(matrix: Tensor, table: Tensor, group: int) -> Tensor:
+    """As [sequences, positions, kv heads, group, head_dim]."""
+    _, positions, half = table.shape
+    return matrix.unflatten(1, (-1, group, 2 * half)).unflatten(0, (matrix.shape[0] // positions, positions))
+
+
+def _rotated(heads: Tensor, table: Tensor, direction: int) -> Tensor:
+    cos, sin = table[0, :, None, None].float(), table[1, :, None, None].float() * direction
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

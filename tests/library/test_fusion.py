@@ -1,0 +1,123 @@
+"""The trainer's block as chains of stages: against float64, and through the kernels."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fp8dist
+from fp8dist_train.architecture import Architecture
+from fp8dist_train.model import Block
+from fp8dist_train.rope import rotation_table
+
+from .helpers import RECIPES, assert_close, error, run
+from .triton_tools import interpret, needs_triton, reference
+
+# No size is a power of two or a multiple of a block.
+SHAPE = Architecture(dim=144, n_heads=6, n_kv_heads=2, head_dim=24, ffn_dim=208)
+TOKENS = (2, 37)
+
+
+def block(shape=SHAPE, lean=True, **options):
+    torch.manual_seed(0)
+    model = Block(shape, save_swiglu_in_fp8=lean, **options)
+    for norm in (model.attention.norm, model.feed_forward.norm):
+        nn.init.uniform_(norm.weight, 0.5, 1.5)
+    return model
+
+
+def by_hand(model, x, table):
+    """The same block from PyTorch's functions."""
+    a, f = model.attention, model.feed_forward
+    qkv = F.linear(F.rms_norm(x, x.shape[-1:], a.norm.weight, a.norm.eps), a.qkv.weight, a.qkv.bias)
+    heads = qkv.unflatten(-1, (-1, a.group + 2, a.head_dim))
+    turned = torch.complex(*heads.chunk(2, -1)) * torch.complex(*table)[:, None, None]
+    turned = torch.cat([turned.real, turned.imag], -1)
+    q, k, v = (
+        t.transpose(1, 2) for t in (turned[..., :-2, :].flatten(2, 3), turned[..., -2, :], heads[..., -1, :])
+    )
+    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    x = x + F.linear(mixed.transpose(1, 2).flatten(2), a.out.weight)
+    pairs = F.linear(F.rms_norm(x, x.shape[-1:], f.norm.weight, f.norm.eps), f.gate_up.weight)
+    return x + F.linear(F.silu(pairs[..., 0::2]) * pairs[..., 1::2], f.down.weight)
+
+
+def step(model, shape=SHAPE, tokens=TOKENS, call=None):
+    """The second step, when delayed scaling has a history."""
+    like = model.attention.norm.weight
+    x = torch.randn(*tokens, shape.dim, generator=torch.Generator().manual_seed(2)).to(like)
+    table = rotation_table(shape, tokens[1], like.device).to(like)
+    return [run(model, x, call=lambda x: (call or model)(x, table)) for _ in range(2)][-1]
+
+
+def exact(model, shape=SHAPE, tokens=TOKENS):
+    model = copy.deepcopy(model).double()
+    return step(model, shape, tokens, lambda x, table: by_hand(model, x, table))
+
+
+def kernels_and_definitions(recipe, lean, dtype, shape=SHAPE, tokens=TOKENS, device="cpu"):
+    def converted_step():
+        model = block(shape, lean).to(device, dtype)
+        return step(fp8dist.convert(model, recipe) if recipe else model, shape, tokens)
+
+    actual = converted_step()
+    with reference():
+        return {name: error(actual[name], value) for name, value in converted_step().items()}
+
+
+@needs_triton
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_kernels_follow_the_definitions(recipe, lean):
+    errors = interpret(kernels_and_definitions, recipe, lean, torch.float32)
+    # exp and rsqrt differ in the last bit, which now and then tips an FP8 rounding.
+    assert max(errors.values()) < (1e-2 if recipe else 1e-3 if lean else 1e-5), errors
+
+
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def test_against_float64(recipe):
+    model = block(lean=bool(recipe))
+    expected = exact(model)
+    assert_close(
+        step(fp8dist.convert(model, recipe) if recipe else model), expected, 0.15 if recipe else 1e-5
+    )
+
+
+WIDE = Architecture(dim=1024, n_heads=16, n_kv_heads=4, ffn_dim=8448, qkv_bias=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize(("shape", "tokens"), [(SHAPE, TOKENS), (WIDE, (4, 512))], ids=["odd", "wide"])
+def test_on_a_gpu_eager_and_compiled(recipe, shape, tokens):
+    model = block(shape, bool(recipe)).to("cuda", torch.bfloat16)
+    expected = exact(model, shape, tokens)
+    eager, compiled = (fp8dist.convert(copy.deepcopy(model), recipe) if recipe else model for _ in range(2))
+    actual = step(eager, shape, tokens)
+    assert_close(actual, expected, 0.15 if recipe else 0.02)
+    assert_close(step(compiled, shape, tokens, torch.compile(compiled, fullgraph=True)), actual, 0.01)
+
+
+def with_and_without_rowwise_products(device, dtype):
+    results, products = [], []
+    for has_them in (True, False):
+        with (
+            mock.patch("fp8dist.matmul.has_hopper_cublas", return_value=has_them),
+            mock.patch("fp8dist.matmul.matmul", wraps=fp8dist.matmul.matmul) as calls,
+        ):
+            results.append(step(fp8dist.convert(block().to(device, dtype))))
+        products.append(sum(call.args[0].tile == (None, None) for call in calls.call_args_list))
+    return products, {name: error(results[1][name], value) for name, value in results[0].items()}
+
+
+@needs_triton
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scales_applied_by_the_reader_give_the_same_bits(device):
+    call = interpret if device == "cpu" else lambda function, *args: function(*args)
+    products, errors = call(with_and_without_rowwise_products, device, torch.bfloat16)
+    # In each of two steps: qkv, out and gate_up forward; down, gate_up and qkv backward.
+    assert products == [0, 12]
+    assert max(errors.values()) == 0, errors

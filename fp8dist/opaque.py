@@ -41,7 +41,7 @@ def own_kernels() -> Iterator[None]:
 
 
 @contextmanager
-def launching_after(awaited: Tensor) -> Iterator[None]:
+def launching_after(awaited: Tensor | None) -> Iterator[None]:
     """A compiler cannot move this block's operators before the one that makes `awaited`."""
     earlier, _state.after = _state.after, awaited
     try:

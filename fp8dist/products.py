@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .caster import Caster
+from .hardware import why_emulated
 from .matmul import autocast_dtype, fold_of, matmul, matmul_for_kernel, right_operand, without_autocast
 from .opaque import launching_after, own_kernels
-from .operands import Quantized, Source, Target, Unscaled, is_producer, rounded
+from .operands import Quantized, Source, Target, Unscaled, is_producer, rounded, stored
 from .quantize import dequantize, materialize, quantize_transposed, row_major
 from .recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE
 from .tensor import Float8Tensor, matrix_of
@@ -152,7 +153,8 @@ class Backward:
             else:
                 grad, early_byproducts = materialize(grad, saved.dtype)
                 self.precise = grad
-        self.grad, self.flipped_grad, byproducts = saved.caster.gradient(grad, *self.targets)
+        with own_kernels() if self._gains_nothing_by_fusion(grad) else nullcontext():
+            self.grad, self.flipped_grad, byproducts = saved.caster.gradient(grad, *self.targets)
         return byproducts if early_byproducts is None else early_byproducts
 
     def input_gradient(self, for_kernel: bool = False) -> Tensor | Unscaled | None:
@@ -161,7 +163,8 @@ class Backward:
             return None
         # A compiler would transpose in forward and keep the copy, which FSDP cannot free.
         with launching_after(grad.scale):
-            w_t = _transposed(weight)
+            with own_kernels() if _is_compiled_for_hardware(weight) else nullcontext():
+                w_t = _transposed(weight)
             if isinstance(weight, Quantized) and is_being_traced(weight.data):
                 with own_kernels():
                     w_t = w_t._replace(data=row_major(w_t.data))
@@ -180,9 +183,24 @@ class Backward:
                 grad_weight = matmul(grad, x_t, saved.weight_dtype)
         return grad_weight, column_sums(self.precise) if saved.needs_bias_grad else None
 
+    def _gains_nothing_by_fusion(self, grad: Source) -> bool:
+        """A gradient wider than the input comes from an activation, which a compiler fuses with the casts.
+
+        Any other is nearly always in memory. Casting it twice takes Inductor three passes, and us two.
+        """
+        straight, flipped = self.targets
+        if not (_is_compiled_for_hardware(grad) and straight and flipped and straight.tile != WHOLE):
+            return False
+        out_features, in_features = stored(self.saved.weight).shape
+        return out_features <= in_features
+
 
 def column_sums(matrix: Tensor) -> Tensor:
     return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
+
+
+def _is_compiled_for_hardware(operand: Source | _Recast) -> bool:
+    return is_being_traced(stored(operand)) and why_emulated(stored(operand).device) is None
 
 
 def _is_ready(operand: Tensor | Quantized) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import reference
 from .hardware import uses_kernels
-from .opaque import opaque
+from .opaque import is_left_to_compiler, launching_after, opaque, own_kernels
 from .operands import Casts, Quantized, Source, Target, is_producer, stored
 from .recipe import ROW, ROW_BLOCK, WHOLE, Tile
 
@@ -79,13 +79,26 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     values = reference.values(quantized)
     if dtype.itemsize < 4:
         # The largest values of a 16-bit type round up past its range.
-        values = values.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        values = reference.saturate_(values, torch.finfo(dtype).max)
     return values.to(dtype)
 
 
 def row_major(data: Tensor) -> Tensor:
-    """Contiguous FP8 bytes."""
-    return data if data.is_contiguous() else _copied(data)
+    """Contiguous FP8 bytes. A compiler is never left to transpose them.
+
+    Inductor would do it in one kernel with whatever the model computes nearby. With a relu or a clamp among
+    that, Triton 3.8 can write garbage; and in a reduction over rows the store is not coalesced.
+    """
+    if data.is_contiguous():
+        return data
+    if data.stride(0) != 1 or not is_left_to_compiler(data):
+        return _copied(data)
+    # A compiler saves for backward whatever an operator reads there. With a conversion between the two,
+    # which changes no bit, it is still free to compute the bytes again.
+    codes = data.view(torch.int8).to(torch.uint8)
+    # Waiting for nothing, layers with one input share one copy.
+    with own_kernels(), launching_after(None):
+        return _copied(codes).view(data.dtype)
 
 
 @opaque
@@ -101,7 +114,7 @@ def _through_rows(source: Source, target: Target) -> Casts:
     """One scale for a producer's whole matrix: shifting its rows' bytes costs less than producing twice."""
     rows, _, byproducts = casts_of(source, target._replace(tile=ROW), None)
     assert rows is not None
-    scale = reference.tile_amax(rows.scale, WHOLE).clamp_min(reference.SMALLEST_SCALE)
+    scale = reference.normal_scale(reference.tile_amax(rows.scale, WHOLE))
     return Casts(quantize(rows, Target(target.dtype, WHOLE, scale, may_saturate=False)), None, byproducts)
 
 
@@ -109,7 +122,7 @@ def _through_rows(source: Source, target: Target) -> Casts:
 def _by_definition(
     source: Source, straight: Target | None, flipped: Target | None, out: Tensor | None
 ) -> Casts:
-    matrix, byproducts = _values_and_byproducts(source)
+    matrix, byproducts = reference.castable(source), _byproducts(source)
     result = straight and reference.quantize(matrix, straight)
     if result and out is not None:
         result = result._replace(data=out.copy_(result.data))
@@ -122,12 +135,11 @@ def _by_definition(
 
 @opaque
 def _written_by_definition(source: Source, dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
-    matrix, byproducts = _values_and_byproducts(source)
-    return matrix.to(dtype), byproducts
+    return reference.values(source).to(dtype), _byproducts(source)
 
 
-def _values_and_byproducts(source: Source) -> tuple[Tensor, tuple[Any, ...]]:
-    return reference.values(source), source.byproducts() if is_producer(source) else ()
+def _byproducts(source: Source) -> tuple[Any, ...]:
+    return source.byproducts() if is_producer(source) else ()
 
 
 def _is_current_and_whole(target: Target) -> bool:

@@ -1,4 +1,8 @@
-"""The definition of the cast, in plain PyTorch. The compiler sees this, and the kernels must equal it."""
+"""The definition of the cast, in plain PyTorch. The compiler sees this, and the kernels must equal it.
+
+A compiler is shown no maximum, minimum or clamp of floats. It would propagate NaN through them, with an
+instruction beside which Triton 3.8 can miscompile a transposed one-byte store.
+"""
 
 import math
 
@@ -8,12 +12,15 @@ from torch import Tensor
 
 from .operands import FOLD_GAIN, Quantized, Rounded, Source, Target, grid_shape
 from .recipe import BLOCK, E4M3, E5M2, ROW_BLOCK, WHOLE, Tile
+from .torch_internals import is_being_traced
 
 FP8_MAX = {E4M3: 448.0, E5M2: 57344.0}
 FP32_MAX = torch.finfo(torch.float32).max
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 EXPONENT_BITS = 0x7F800000
+_MAGNITUDE_BITS = 0x7FFFFFFF
+_SMALLEST_SCALE_BITS = 0x00800000
 # Both formats end at 1.75 times a power of two. Adding this carries a larger mantissa into the exponent.
 CARRY_PAST_MAX = 0x1FFFFF
 
@@ -43,46 +50,77 @@ def values(source: Source) -> Tensor:
     return source.values()
 
 
+def castable(source: Source) -> Tensor:
+    """`values`, but a compiler gets a 16-bit matrix as it is: it may write out what several steps read."""
+    if isinstance(source, Tensor) and source.itemsize == 2 and is_being_traced(source):
+        return source
+    return values(source)
+
+
 def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:
     """The largest magnitude in each tile. NaN counts as inf, which survives a MAX across ranks."""
     if matrix.numel() == 0:
-        return matrix.new_zeros(grid_shape(matrix.shape, tile))
-    amax = matrix.abs()
+        return matrix.new_zeros(grid_shape(matrix.shape, tile), dtype=torch.float32)
+    # As integers, magnitudes keep their order, and NaN is above inf. Floats are quicker on a CPU.
+    as_integers = is_being_traced(matrix)
+    amax = matrix.float().view(torch.int32) & _MAGNITUDE_BITS if as_integers else matrix.abs()
     for dim in (1, 0):
         side = tile[dim]
         if side is None:
             amax = amax.amax(dim, keepdim=True)
         elif side > 1:
             amax = _split_into_tiles(amax, dim, side).amax(dim + 1)
+    if as_integers:
+        return amax.clamp_max(EXPONENT_BITS).view(torch.float32)
     return amax.nan_to_num(nan=math.inf, posinf=math.inf)
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype, power_of_two: bool = True) -> Tensor:
     """The smallest scale under which `amax` fits `dtype`; inf for inf, so that the result is not finite."""
     if not power_of_two:
-        return (amax * (1 / FP8_MAX[dtype])).clamp_min_(SMALLEST_SCALE)
+        return normal_scale(amax * (1 / FP8_MAX[dtype]))
     # On small tensors, turning Python numbers into tensors would take longer than the arithmetic.
     constants = _SCALE_TENSORS if type(amax) is Tensor and amax.is_cpu else _SCALE_NUMBERS
     shrink, carry, exponent = constants[dtype]
-    bits = (amax * shrink).clamp_min_(SMALLEST_SCALE).view(torch.int32)
-    return ((bits + carry) & exponent).view(torch.float32)
+    bits = (amax * shrink).view(torch.int32) + carry
+    return (bits & exponent).clamp_min_(_SMALLEST_SCALE_BITS).view(torch.float32)
+
+
+def normal_scale(scale: Tensor) -> Tensor:
+    """`scale`, or the smallest scale if it is below that."""
+    return scale.view(torch.int32).clamp_min(_SMALLEST_SCALE_BITS).view(torch.float32)
+
+
+def saturate_(matrix: Tensor, limit: float) -> Tensor:
+    """`matrix` within plus and minus `limit`, perhaps in place. NaN stays."""
+    if is_being_traced(matrix):
+        return torch.where(matrix > limit, limit, torch.where(matrix < -limit, -limit, matrix))
+    return matrix.clamp_(-limit, limit)
 
 
 def quantize(matrix: Tensor, target: Target) -> Quantized:
-    """Casts an fp32 matrix."""
+    """Casts a matrix that `castable` gave."""
     if target.observed is not None:
+        # Only in eager mode: the history stays outside compiled graphs.
         torch.maximum(target.observed, tile_amax(matrix, WHOLE), out=target.observed)
+    measured, is_traced = matrix, is_being_traced(matrix)
     if target.fold is not None:
-        matrix = matrix * (target.fold * FOLD_GAIN)
+        gain = target.fold * FOLD_GAIN
+        matrix = matrix * gain
+        # Inductor may write a product with two readers to memory, in fp32. So each gets its own.
+        measured = measured.abs() * gain if is_traced else matrix
     scale = target.scale
     if scale is None:
-        scale = scale_for(tile_amax(matrix, target.tile), target.dtype, target.power_of_two)
+        scale = scale_for(tile_amax(measured, target.tile), target.dtype, target.power_of_two)
     scaled = _times_tiles(matrix, scale.reciprocal(), target.tile)
     if target.scale is not None and target.may_saturate:
-        limit = FP8_MAX[target.dtype]
         # Saturating would hide an inf, so it becomes NaN.
-        scaled = scaled.clamp_(-limit, limit).sub_(_zero_or_nan(matrix))
-    return Quantized(scaled.to(target.dtype), scale, target.tile)
+        scaled = saturate_(scaled, FP8_MAX[target.dtype]).sub_(_zero_or_nan(matrix))
+    data = scaled.to(target.dtype)
+    if is_traced and data.is_contiguous():
+        # Changes nothing, but has Inductor write the bytes once, and not once for each layer that reads them.
+        data = data.as_strided(data.shape, data.stride())
+    return Quantized(data, scale, target.tile)
 
 
 def refine_scale(scale: Tensor, tile: Tile, shape: tuple[int, ...], finer: Tile) -> Tensor:
@@ -128,7 +166,7 @@ def _times_tiles(matrix: Tensor, factors: Tensor, tile: Tile, in_place: bool = F
 
 def _finite(scaled: Tensor) -> Tensor:
     """The largest floats round up to 2 ** 128. NaN stays."""
-    return scaled.clamp_(-FP32_MAX, FP32_MAX)
+    return saturate_(scaled, FP32_MAX)
 
 
 def _suits_a_table(data: Tensor) -> bool:

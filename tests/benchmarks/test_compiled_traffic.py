@@ -65,13 +65,14 @@ def test_the_count_agrees_with_arithmetic_and_sees_inside_an_operator():
 def test_delayed_scaling_is_counted_once_it_has_a_history():
     layer = fp8dist.Float8Linear(COLUMNS, COLUMNS, False, "meta", torch.bfloat16, recipe="delayed")
     casts = [launch for launch in launches(compiled(layer)) if launch.name == "cast_kernel"]
-    # In the first step, each has a measuring pass before it.
-    assert [launch.side for launch in casts] == ["forward", "backward"]
+    # Input, gradient and transposed weight. The first step would also measure the first two.
+    assert [launch.side for launch in casts] == ["forward", "backward", "backward"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", ["1b"])
+@pytest.mark.parametrize("shape", ["1b", "8b", "multi-head"])
 def test_a_converted_plain_model(shape):
     moved, saved = shares("plain:rowwise", shape)
-    assert moved <= 1.04
+    # Under torch 2.11 our count is the same, and torchao's is lower.
+    assert moved <= (0.95 if torch.__version__ >= "2.14" else 0.98)
     assert saved <= 1.005

@@ -1,3 +1,4 @@
+from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.utils.checkpoint import checkpoint
 
 import fp8dist
+from benchmarks.cuda_path import _modelled_products
 from fp8dist.recipe import E4M3
 
 from .helpers import RECIPES, add_cast_hooks, assert_close, converted, each_recipe, mlp, run
@@ -105,6 +107,26 @@ def test_autocast_and_inference_mode(recipe):
         assert_close(run(model, x, call=compiled), run(model, x), 1e-5)
     with torch.inference_mode():
         torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "backend"),
+    [*((r, "aot_eager") for r in RECIPES), pytest.param("rowwise", "inductor", marks=pytest.mark.slow)],
+)
+def test_the_graph_for_hardware_gives_the_eager_bits(recipe, backend):
+    """Weights, the narrow gradient and every transposition go through operators, the rest does not."""
+    layers = nn.Sequential(nn.Linear(144, 272, bias=False), nn.ReLU(), nn.Linear(272, 48, bias=False))
+    eager, model = (converted(layers, recipe).bfloat16() for _ in range(2))
+    x, products = torch.randn(3, 50, 144, dtype=torch.bfloat16), Counter()
+    with (
+        mock.patch("fp8dist.matmul.multiplies_fp8", return_value=True),
+        mock.patch("fp8dist.products.why_emulated", return_value=None),
+        _modelled_products(products, hopper_cublas=True),
+        torch.compiler.config.patch(force_disable_caches=True),
+    ):
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        assert_close(run(model, x, call=compiled), run(eager, x), 0)
+    assert products.total() == 12
 
 
 @pytest.mark.gpu

@@ -1,14 +1,16 @@
 """The reference cast, against a float64 search of each format's values."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import strategies as st
 
 from fp8dist import Cast, History, Recipe, reference
-from fp8dist.operands import Quantized, Target
+from fp8dist.operands import Quantized, Target, grid_shape
 from fp8dist.quantize import dequantize, quantize
 from fp8dist.recipe import E4M3, E5M2, ROW, SQUARE_BLOCK, WHOLE
 
@@ -85,3 +87,18 @@ def test_a_given_scale_saturates_and_the_amax_is_observed():
 def test_a_recipe_that_the_hardware_cannot_run_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@given(matrices(), tiles, formats, st.sampled_from([0.0, math.inf, -math.nan]), st.booleans(), st.booleans())
+def test_what_a_compiler_is_shown_gives_the_same_bits(matrix, tile, dtype, odd_one, folds, saturates):
+    matrix[0, 0] = odd_one
+    fold = torch.exp2(torch.arange(matrix.shape[1]) % 9 - 12.0) if folds else None
+    scale = torch.full(grid_shape(matrix.shape, tile), 2.0**-9) if saturates else None
+
+    def results():
+        cast = quantize(matrix, Target(dtype, tile, scale, fold))
+        return cast.data.float(), cast.scale, dequantize(cast, matrix.dtype)
+
+    with mock.patch("fp8dist.reference.is_being_traced", return_value=True):
+        shown = results()
+    torch.testing.assert_close(shown, results(), rtol=0, atol=0, equal_nan=True)

@@ -20,6 +20,7 @@ from .checkpoints import Checkpoints
 from .config import Config
 from .console import logging_to
 from .data import Batches, Corpus, prepare
+from .errors import UserError
 from .export import write_model_description
 from .huggingface import load_pretrained, weight_files
 from .initialize import initialize_weights

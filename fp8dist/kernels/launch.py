@@ -57,8 +57,8 @@ def launch(
         if "triton.runtime.build" in modules:
             raise NoCompiler(
                 "Triton could not build the C module that launches fp8dist's GPU kernels. Install a C "
-                "compiler and Python's headers (on Debian and Ubuntu: gcc and python3-dev), or name one in CC. "
-                f"The cause: {error}"
+                "compiler and Python's headers (on Debian and Ubuntu: gcc and python3-dev), or name a "
+                f"compiler in CC. The cause: {error}"
             ) from error
         raise
 

@@ -47,12 +47,13 @@ class SwiGLUStage(NamedTuple):
 
     def forward(self, flow: Forward) -> "Gated":
         _check_pairs(shape_of(flow.value)[1])
-        if not (self.save_fp8 and flow.needs_grad):
-            flow.write(gated := Gated(flow.value))
-            return gated
-        (pairs,) = flow.write(Gated(flow.value, Target(E4M3, ROW_BLOCK)))
-        flow.origin = gated = Gated(pairs)
-        return gated
+        keeps_fp8 = self.save_fp8 and flow.needs_grad
+        gated = Gated(flow.value, Target(E4M3, ROW_BLOCK) if keeps_fp8 else None)
+        byproducts = flow.write(gated)
+        saved = Gated(*byproducts) if keeps_fp8 else gated
+        # Outside a chain, recomputing from 16 bits would take a pass that reads four times what it saves.
+        flow.origin = saved if keeps_fp8 or flow.reader_is_in_chain else None
+        return saved
 
 
 class Gated(NamedTuple):

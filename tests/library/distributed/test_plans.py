@@ -272,7 +272,7 @@ def kernels_get_plain_tensors():
     model.load_state_dict(model.state_dict(), assign=True)
     with (
         mock.patch("fp8dist.quantize.uses_kernels", return_value=False) as casts,
-        mock.patch("fp8dist.ops.gradients.uses_kernels", return_value=False) as producers,
+        mock.patch("fp8dist.ops.norm.uses_kernels", return_value=False) as producers,
     ):
         run_sharded(model, x, grad)
     for asked in (casts, producers):

@@ -42,8 +42,12 @@ def _rehearse(*arguments):
 @pytest.mark.parametrize(
     ("flags", "overrides"),
     [
-        pytest.param([], {}, id="fsdp"),
-        pytest.param(["--no-hopper-cublas"], {"parallelism__tp": 2}, id="tp"),
+        pytest.param(["--no-hopper-cublas"], {}, id="fsdp, eager"),
+        pytest.param(
+            ["--training.compile", "true"],
+            {"parallelism__tp": 2, "training__activation_checkpointing": "full"},
+            id="tp, compiled",
+        ),
     ],
 )
 def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path, flags, overrides):

@@ -19,8 +19,10 @@ from unittest import mock
 
 import torch
 
+from train.rope import rotation_table
+
 from .compiled_traffic import LENGTH, SEQUENCES, SHAPES, parse_setup
-from .contenders import build_model, random_tokens
+from .contenders import build_model
 from .counting import AsOnCuda
 from .measuring import print_table
 
@@ -52,13 +54,12 @@ class Built(NamedTuple):
             name: [[int(n) for n in numbers.split(",")] for numbers in re.findall(r"\[(.*?)\]", fields)]
             for name, fields in re.findall(r"^(#blocked\d*) = #ttg.blocked<(.*)>", code, re.M)
         }
-        pattern = r"tt\.(?:load|store) .*tensor<\d+x(\d+)x!tt.ptr<(f8\w+|i8|b?f16|i32)>, (#blocked\d*)>"
+        pattern = r"tt\.(?:load|store) .*tensor<\d+x(\d+)x!tt.ptr<(f8\w+|i8|b?f16)>, (#blocked\d*)>"
         accesses = []
         for width, dtype, layout in re.findall(pattern, code):
-            if dtype != "i32":
-                per_thread, threads = layouts[layout][:2]
-                size = 2 if dtype.endswith("16") else 1
-                accesses.append((per_thread[1] * size, min(per_thread[1] * threads[1], int(width)) * size))
+            per_thread, threads = layouts[layout][:2]
+            size = 2 if dtype.endswith("16") else 1
+            accesses.append((per_thread[1] * size, min(per_thread[1] * threads[1], int(width)) * size))
         return accesses
 
 
@@ -96,14 +97,15 @@ def compiled_for_sm90(capability: int = 90) -> Iterator[list[Built]]:
 
 
 def block_kernels(setup: str, shape: str) -> list[Built]:
-    sizes = dataclasses.replace(SHAPES[shape], n_layers=1, vocab_size=4096)
-    model = build_model(parse_setup(setup), sizes, "meta", torch.bfloat16, torch.bfloat16)
-    tokens = random_tokens(sizes, SEQUENCES, LENGTH - 1, "meta")
+    sizes = dataclasses.replace(SHAPES[shape], n_layers=1, vocab_size=256)
+    block = build_model(parse_setup(setup), sizes, "meta", torch.bfloat16, torch.bfloat16).blocks[0]
+    x = torch.empty(SEQUENCES, LENGTH, sizes.dim, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    table = rotation_table(sizes, LENGTH, x.device).bfloat16()
     with compiled_for_sm90() as built:
         for _ in range(2):  # Delayed scaling has a history from its second step.
             with AsOnCuda():
-                loss = model(tokens, tokens)
-            loss.backward()
+                output = block(x, table)
+            output.backward(torch.empty_like(output))
     return built
 
 

@@ -10,9 +10,10 @@ from . import products
 from .caster import Caster
 from .opaque import own_kernels
 from .operands import as_matrix, rounded
-from .products import Backward, Linear, column_sums
+from .products import Backward, Linear
+from .quantize import column_sums
 from .records import put_tensors, take_tensors
-from .tensor import Float8Tensor, matrix_of, plain
+from .tensor import Float8Tensor, matrix_of
 from .torch_internals import with_shape
 
 
@@ -79,5 +80,5 @@ class CastGradient(torch.autograd.Function):
         cast, rounding = Float8Tensor.from_matrix(matrix, grad.shape, grad.dtype), None
         if ctx.needs_input_grad[1]:
             # The layer will sum the FP8 gradient for its bias. This adds what the cast took away.
-            rounding = column_sums(as_matrix(plain(grad))) - column_sums(as_matrix(plain(cast)))
+            rounding = column_sums(matrix_of(grad)) - column_sums(matrix)
         return cast, rounding, None

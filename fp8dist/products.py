@@ -16,7 +16,7 @@ from .hardware import why_emulated
 from .matmul import autocast_dtype, fold_of, matmul, matmul_for_kernel, right_operand, without_autocast
 from .opaque import launching_after, own_kernels
 from .operands import Quantized, Source, Target, Unscaled, is_producer, rounded, stored
-from .quantize import dequantize, materialize, quantize_transposed, row_major
+from .quantize import column_sums, dequantize, materialize, quantize_transposed, row_major
 from .recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE
 from .tensor import Float8Tensor, matrix_of
 from .torch_internals import is_being_traced
@@ -115,8 +115,7 @@ class Backward:
     """
 
     def __init__(self, saved: Saved, casts_once: bool = False) -> None:
-        caster, self.weight = saved.caster, saved.weight
-        self.saved, self.needs_precise = saved, saved.needs_bias_grad or isinstance(saved.input, Tensor)
+        self.saved, caster, self.weight = saved, saved.caster, saved.weight
         input = None if isinstance(saved.input, Tensor) else saved.input
         self.targets = [
             operand and caster.gradient_target(_fold(operand)) for operand in (self.weight, input)
@@ -133,9 +132,9 @@ class Backward:
     @property
     def targets_for_producer(self) -> list[Target | None]:
         """The casts whose first pass the gradient's producer may make itself."""
-        caster = self.saved.caster
-        needs_values = self.needs_precise or caster.history is not None or caster.probe is not None
-        return [None, None] if needs_values else self.targets
+        saved, caster = self.saved, self.saved.caster
+        reads_values = saved.needs_bias_grad or isinstance(saved.input, Tensor) or caster.probe is not None
+        return [None, None] if reads_values or caster.history is not None else self.targets
 
     @property
     def recast_input(self) -> Target | None:
@@ -145,14 +144,12 @@ class Backward:
     def take(self, grad: Source) -> tuple[Any, ...]:
         """Casts the gradient for both products, and returns its by-products."""
         saved, early_byproducts = self.saved, None
-        if self.needs_precise:
-            if isinstance(grad, Quantized):
-                self.precise = dequantize(grad, saved.dtype)
-            elif isinstance(grad, Tensor):
-                self.precise = grad
-            else:
-                grad, early_byproducts = materialize(grad, saved.dtype)
-                self.precise = grad
+        self.grad_bias = column_sums(grad) if saved.needs_bias_grad else None
+        if isinstance(saved.input, Tensor) and isinstance(grad, Quantized):
+            self.precise = dequantize(grad, saved.dtype)
+        elif isinstance(saved.input, Tensor):
+            self.precise, early_byproducts = materialize(grad, saved.dtype)
+            grad = self.precise
         with own_kernels() if self._gains_nothing_by_fusion(grad) else nullcontext():
             self.grad, self.flipped_grad, byproducts = saved.caster.gradient(grad, *self.targets)
         return byproducts if early_byproducts is None else early_byproducts
@@ -181,7 +178,7 @@ class Backward:
             with launching_after(grad.scale):
                 x_t = _transposed(saved.input) if flipped_input is None else right_operand(flipped_input)[0]
                 grad_weight = matmul(grad, x_t, saved.weight_dtype)
-        return grad_weight, column_sums(self.precise) if saved.needs_bias_grad else None
+        return grad_weight, self.grad_bias
 
     def _gains_nothing_by_fusion(self, grad: Source) -> bool:
         """A gradient wider than the input comes from an activation, which a compiler fuses with the casts.
@@ -193,10 +190,6 @@ class Backward:
             return False
         out_features, in_features = stored(self.saved.weight).shape
         return out_features <= in_features
-
-
-def column_sums(matrix: Tensor) -> Tensor:
-    return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
 
 
 def _is_compiled_for_hardware(operand: Source | _Recast) -> bool:

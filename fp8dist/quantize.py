@@ -75,6 +75,16 @@ def materialize(source: Source, dtype: torch.dtype) -> tuple[Tensor, tuple[Any, 
     return _written_by_definition(source, dtype)
 
 
+def column_sums(source: Source) -> Tensor:
+    """In at least fp32."""
+    if is_producer(source) and uses_kernels(stored(source)):
+        from .kernels import sums
+
+        source = sums.partial_column_sums(source.again(()))
+    matrix = source if isinstance(source, Tensor) else reference.values(source)
+    return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
+
+
 def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     values = reference.values(quantized)
     if dtype.itemsize < 4:

@@ -76,3 +76,19 @@ def test_a_converted_plain_model(shape):
     # Under torch 2.11 our count is the same, and torchao's is lower.
     assert moved <= (0.95 if torch.__version__ >= "2.14" else 0.98)
     assert saved <= 1.005
+
+
+@pytest.mark.parametrize(
+    "shape", ["1b", *(pytest.param(shape, marks=pytest.mark.slow) for shape in ("8b", "70b", "qwen2.5-1.5b"))]
+)
+def test_the_shipped_block(shape):
+    moved, saved = shares("lean:rowwise", shape)
+    assert moved <= (0.70 if torch.__version__ >= "2.14" else 0.73)
+    assert saved <= 0.70
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["1b", "8b"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise", "delayed"])
+def test_the_other_recipes(recipe, shape):
+    assert shares(f"lean:{recipe}", shape)[0] <= (0.80 if torch.__version__ >= "2.14" else 0.83)

@@ -21,6 +21,7 @@ from fp8dist.ops.rope import RotatedGradient
 from fp8dist.ops.swiglu import Gated, GatedGradient
 from fp8dist.quantize import (
     casts_of,
+    column_sums,
     materialize,
     quantize,
     quantize_both_ways,
@@ -201,6 +202,7 @@ def producer_results(x, weight, grad, tile):
     precise, cast = [], []
     for source in sources:
         values, byproducts = materialize(source, torch.float32)
+        precise += [column_sums(source)] if type(source) in (GatedGradient, RotatedGradient) else []
         precise += [values, *(each for each in byproducts if isinstance(each, torch.Tensor))]
         straight, flipped, byproducts = casts_of(
             source, target, None if type(source) in (Normalized, Gated) else target

@@ -54,7 +54,8 @@ class Built(NamedTuple):
             name: [[int(n) for n in numbers.split(",")] for numbers in re.findall(r"\[(.*?)\]", fields)]
             for name, fields in re.findall(r"^(#blocked\d*) = #ttg.blocked<(.*)>", code, re.M)
         }
-        pattern = r"tt\.(?:load|store) .*tensor<\d+x(\d+)x!tt.ptr<(f8\w+|i8|b?f16)>, (#blocked\d*)>"
+        operation = r"(?:tt\.load|tt\.store|copy_global_to_local)"
+        pattern = operation + r" .*tensor<\d+x(\d+)x!tt.ptr<(f8\w+|i8|b?f16)>, (#blocked\d*)>"
         accesses = []
         for width, dtype, layout in re.findall(pattern, code):
             per_thread, threads = layouts[layout][:2]

@@ -67,7 +67,10 @@ def rope_kernel(source, heads, rows, columns, BLOCK_ROWS: tl.constexpr, BLOCK_CO
     down, across = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
     _, inside = element_offsets(down[:, None], across[None, :], 0, columns, rows)
     values = load_columns(source, down, across, rows, columns)
-    partners = load_columns(source, down, across + _to_partners(heads, across), rows, columns)
+    # Without the hints, Triton 3.8 loads the partners one by one.
+    RUN: tl.constexpr = (heads.HEAD_DIM // 2) & -(heads.HEAD_DIM // 2)
+    opposite = tl.max_contiguous(tl.multiple_of(across + _to_partners(heads, across), RUN), RUN)
+    partners = load_columns(source, down, opposite, rows, columns)
     result = _rotated(heads, values, partners, down, across, inside, 1.0)
     tl.store(_pointers(heads, down, across), result.to(heads.q.dtype.element_ty), inside)
 

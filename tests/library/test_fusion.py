@@ -6,14 +6,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import fp8dist
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.model import Block
 from fp8dist_train.rope import rotation_table
 
-from .helpers import RECIPES, assert_close, error, run
+from .helpers import RECIPES, assert_close, error, run, saved_for_backward
 from .triton_tools import interpret, needs_triton, reference
 
 # No size is a power of two or a multiple of a block.
@@ -50,7 +53,7 @@ def step(model, shape=SHAPE, tokens=TOKENS, call=None):
     like = model.attention.norm.weight
     x = torch.randn(*tokens, shape.dim, generator=torch.Generator().manual_seed(2)).to(like)
     table = rotation_table(shape, tokens[1], like.device).to(like)
-    return [run(model, x, call=lambda x: (call or model)(x, table)) for _ in range(2)][-1]
+    return [run(model, x, call=lambda x: (model if call is None else call)(x, table)) for _ in range(2)][-1]
 
 
 def exact(model, shape=SHAPE, tokens=TOKENS):
@@ -70,7 +73,7 @@ def kernels_and_definitions(recipe, lean, dtype, shape=SHAPE, tokens=TOKENS, dev
 
 @needs_triton
 @pytest.mark.parametrize("recipe", [None, *RECIPES])
-@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("lean", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_kernels_follow_the_definitions(recipe, lean):
     errors = interpret(kernels_and_definitions, recipe, lean, torch.float32)
     # exp and rsqrt differ in the last bit, which now and then tips an FP8 rounding.
@@ -84,6 +87,58 @@ def test_against_float64(recipe):
     assert_close(
         step(fp8dist.convert(model, recipe) if recipe else model), expected, 0.15 if recipe else 1e-5
     )
+
+
+LAYERS = ["attention.qkv", "attention.out", "feed_forward.gate_up", "feed_forward.down"]
+OTHERS = ["attention.norm", "feed_forward.norm", "feed_forward.swiglu"]
+SMALL = Architecture(dim=48, n_heads=4, n_kv_heads=2, ffn_dim=80, qkv_bias=True)
+MIXED = [*RECIPES, fp8dist.Recipe(high_precision_weight_grad=True)]
+
+
+@given(
+    recipes=st.dictionaries(st.sampled_from(LAYERS), st.sampled_from(MIXED), min_size=1),
+    hooked=st.sets(st.sampled_from(LAYERS + OTHERS)),
+    frozen=st.sets(st.sampled_from(LAYERS + OTHERS)),
+    lean=st.booleans(),
+    checkpointing=st.sampled_from(["none", "feed_forward", "full"]),
+)
+def test_any_mixture_of_recipes_hooks_and_frozen_layers(recipes, hooked, frozen, lean, checkpointing):
+    model, fired = block(SMALL, lean, activation_checkpointing=checkpointing), set()
+    for name in frozen:
+        model.get_submodule(name).requires_grad_(False)
+    expected = exact(model, SMALL)
+    for name in hooked:
+        model.get_submodule(name).register_forward_pre_hook(lambda *_, name=name: fired.add(name))
+    assert_close(step(fp8dist.convert(model, recipes), SMALL), expected, 0.15)
+    assert fired == hooked
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_rows_of_zeros_in_a_weight_still_get_their_gradient(name):
+    model = block()
+    with torch.no_grad():
+        model.get_submodule(name).weight[::3] = 0
+    expected = exact(model)[f"{name}.weight"][::3]
+    assert error(step(fp8dist.convert(model))[f"{name}.weight"][::3], expected) < 0.15
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_compiled_it_gives_the_eager_result_for_any_batch(recipe):
+    eager, model = (fp8dist.convert(block(SMALL), recipe) for _ in range(2))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for tokens in ((3, 21), (5, 7)):
+        assert_close(step(model, SMALL, tokens, compiled), step(eager, SMALL, tokens), 1e-3)
+    assert counter.frame_count == 1
+
+
+def test_a_lean_block_saves_no_layers_input():
+    model, x = fp8dist.convert(block().bfloat16()), torch.randn(*TOKENS, 144).bfloat16().requires_grad_()
+    table = rotation_table(SHAPE, TOKENS[1], x.device).bfloat16()
+    saved = saved_for_backward(lambda x: model(x, table), x)
+    storages = {t.untyped_storage() for t in saved if t.dtype != torch.float32 and t is not table}
+    # In bf16: the two norms' inputs; queries, keys and values; attention's output. In FP8: gate and up.
+    assert sum(each.nbytes() for each in storages) == 2 * 37 * (2 * (2 * 144 + 240 + 144) + 2 * 208)
 
 
 WIDE = Architecture(dim=1024, n_heads=16, n_kv_heads=4, ffn_dim=8448, qkv_bias=True)

@@ -122,9 +122,9 @@ class _Chain(torch.autograd.Function):
         if not gives_residual:
             return results
         assert flow.residual is not None
-        return *results, x if flow.residual is first else flow.residual.view(
-            *x.shape[:-1], flow.residual.shape[1]
-        )
+        # A view, so that autograd refuses a write to what a norm has saved.
+        stream = flow.residual.view(*x.shape[:-1], flow.residual.shape[1])
+        return *results, x if flow.residual is first else stream
 
     @staticmethod
     @once_differentiable

@@ -37,10 +37,10 @@ class RotaryStage(NamedTuple):
 
             flow.value = rope.split_and_rotate(flow.value, self.table, self.group)
         else:
-            heads = _by_head(reference.values(flow.value), self.table, self.group + 2)
+            heads = _by_head(reference.values(flow.value), self.table, int(self.group) + 2)
             queries, keys, values = heads.split_with_sizes([self.group, 1, 1], dim=-2)
             parts = _rotated(queries, self.table, 1), _rotated(keys, self.table, 1), values.clone()
-            flow.value = tuple(part.to(flow.dtype).flatten(2).flatten(0, 1) for part in parts)
+            flow.value = tuple(part.to(flow.dtype).flatten(1) for part in parts)
         return self
 
     def backward(self, gradients: Gradients) -> tuple[()]:
@@ -61,13 +61,13 @@ class RotatedGradient(NamedTuple):
         return self.of_keys.shape[0], self.of_queries.shape[1] + 2 * self.of_keys.shape[1]
 
     def values(self) -> Tensor:
-        table, group = self.table, self.of_queries.shape[1] // self.of_keys.shape[1]
+        table, group = self.table, int(self.of_queries.shape[1] // self.of_keys.shape[1])
         parts = [
             _rotated(_by_head(self.of_queries.float(), table, group), table, -1),
             _rotated(_by_head(self.of_keys.float(), table, 1), table, -1),
             _by_head(self.of_values.float(), table, 1),
         ]
-        return torch.cat(parts, -2).reshape(self.shape)
+        return torch.cat(parts, -2).flatten(1)
 
     def byproducts(self) -> tuple[()]:
         return ()
@@ -82,12 +82,14 @@ class RotatedGradient(NamedTuple):
 
 
 def _by_head(matrix: Tensor, table: Tensor, group: int) -> Tensor:
-    """As [sequences, positions, kv heads, group, head_dim]."""
-    _, positions, half = table.shape
-    return matrix.unflatten(1, (-1, group, 2 * half)).unflatten(0, (matrix.shape[0] // positions, positions))
+    """As [rows, kv heads, group, head_dim]."""
+    head_dim = 2 * int(table.shape[2])
+    return matrix.unflatten(1, (int(matrix.shape[1]) // (group * head_dim), group, head_dim))
 
 
 def _rotated(heads: Tensor, table: Tensor, direction: int) -> Tensor:
-    cos, sin = table[0, :, None, None].float(), table[1, :, None, None].float() * direction
+    positions = torch.arange(heads.shape[0], device=table.device) % table.shape[1]
+    cos, sin = table.float()[:, positions, None, None]
     first, second = heads.chunk(2, dim=-1)
+    sin = sin * direction
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -8,6 +8,9 @@ import torch
 
 import fp8dist
 from benchmarks.sm90 import block_kernels, compiled_for_sm90
+from fp8dist_train.architecture import Architecture
+from fp8dist_train.model import Block
+from fp8dist_train.rope import rotation_table
 from tests.library.triton_tools import needs_triton
 
 pytestmark = needs_triton
@@ -62,3 +65,20 @@ def test_the_check_finds_narrow_accesses():
     with compiled_for_sm90() as built:
         fp8dist.to_float8(torch.empty(64, 1001, dtype=torch.bfloat16, device="meta"))
     assert "load_matrix: not vectorised" in faults(built[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "tokens"),
+    [("rowwise", torch.float32, 1), ("blockwise", torch.float16, 37), ("tensorwise", torch.bfloat16, 5)],
+)
+def test_odd_sizes_and_other_dtypes_build_too(recipe, dtype, tokens):
+    """Triton makes a constant of each size that is 1, which the interpreter does not."""
+    shape = Architecture(dim=18, n_heads=3, n_kv_heads=1, ffn_dim=7, qkv_bias=True)
+    with torch.device("meta"):
+        block = fp8dist.convert(Block(shape, save_swiglu_in_fp8=True).to(dtype), recipe)
+        x = torch.empty(1, tokens, 18, dtype=dtype, requires_grad=True)
+    with compiled_for_sm90() as built:
+        block(x, rotation_table(shape, tokens, x.device).to(dtype)).sum().backward()
+    assert "load_rotated_gradient" in {kernel.name for kernel in built}
+    assert all(kernel.binary.asm["cubin"] for kernel in built)

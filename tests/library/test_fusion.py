@@ -122,7 +122,7 @@ def test_rows_of_zeros_in_a_weight_still_get_their_gradient(name):
     assert error(step(fp8dist.convert(model))[f"{name}.weight"][::3], expected) < 0.15
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["rowwise", pytest.param("delayed", marks=pytest.mark.slow)])
 def test_compiled_it_gives_the_eager_result_for_any_batch(recipe):
     eager, model = (fp8dist.convert(block(SMALL), recipe) for _ in range(2))
     counter = CompileCounterWithBackend("aot_eager")

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import reference
 from .amax import mesh_groups
 from .conversion import float8_layers
-from .operands import Quantized, Source
+from .operands import Flattened, Quantized, Source, as_matrix
 from .recipe import ROLES, WHOLE, Role
 from .torch_internals import bookkeeping, has_no_data
 
@@ -101,6 +101,8 @@ def _rows_of(part: Any, band: slice, rows: int) -> Any:
         tile = (1, part.tile[1])
         scale = reference.refine_scale(part.scale, part.tile, part.data.shape, tile)
         return Quantized(part.data[band], scale[band], tile)
+    if isinstance(part, Flattened):
+        return as_matrix(part.data)[band]
     if hasattr(part, "_fields"):
         return part._make(_rows_of(field, band, rows) for field in part)
     if isinstance(part, Tensor) and part.dim() == 3:

@@ -1,5 +1,6 @@
 """What a cast reads and what it writes. Everything here is a matrix."""
 
+import math
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
@@ -27,6 +28,15 @@ class Rounded(NamedTuple):
 
     data: Tensor
     dtype: torch.dtype
+
+
+class Flattened(NamedTuple):
+    """`as_matrix(data)`, so that a compiled graph saves its input itself, and not a view of it."""
+
+    data: Tensor
+
+    def values(self) -> Tensor:
+        return as_matrix(self.data).float()
 
 
 class Unscaled(NamedTuple):
@@ -74,7 +84,7 @@ class Producer(Protocol):
         """The kernels' `Loader` for it."""
 
 
-Matrix = Tensor | Quantized | Rounded | Unscaled | Measured
+Matrix = Tensor | Quantized | Rounded | Flattened | Unscaled | Measured
 Source = Matrix | Producer
 
 
@@ -119,8 +129,10 @@ def is_producer(source: Source) -> TypeGuard[Producer]:
 
 
 def shape_of(source: Source) -> tuple[int, int]:
-    rows, columns = source.shape if is_producer(source) else stored(source).shape
-    return rows, columns
+    if is_producer(source):
+        return source.shape
+    *leading, columns = stored(source).shape
+    return math.prod(leading), columns
 
 
 def grid_shape(shape: tuple[int, ...], tile: Tile) -> tuple[int, int]:

@@ -200,9 +200,15 @@ def all_gather_together(tensors: list[Tensor], group: torch.distributed.ProcessG
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Its own, or those for every module."""
+    every = nn.modules.module
     return bool(
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_backward_pre_hooks
+        or every._global_backward_hooks
     )

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.ops import CrossEntropyHead, RMSNorm, SwiGLU
-from fp8dist.ops.fusion import fused
+from fp8dist.ops.fusion import AddAndNorm, fused, is_plain
 from fp8dist.ops.rope import RotaryStage
 
 from .architecture import Architecture
@@ -44,9 +44,15 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(shape.dim, shape.qkv_dim, bias=shape.qkv_bias)
         self.out = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
-        """The input of `out`, which is fused with what follows it, and the residual stream."""
-        projections, residual = fused([self.norm, self.qkv, RotaryStage(rotations, self.group)], x)
+    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+        (update,), _ = fused([self.out], *self.mix(x, rotations))
+        return update
+
+    def mix(self, x: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of `out`, and the residual stream."""
+        projections, residual = fused(
+            [AddAndNorm(self.norm), self.qkv, RotaryStage(rotations, self.group)], x
+        )
         q, k, v = (heads.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for heads in projections)
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if self.prefer_cudnn else nullcontext():
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -63,10 +69,12 @@ class FeedForward(nn.Module):
         self.swiglu = SwiGLU(save_fp8=save_fp8)
         self.down = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, first: tuple[nn.Module, ...] = ()) -> Tensor:
-        """The new residual stream. The old one is `residual` plus what the `first` layers make of `x`."""
-        (update,), residual = fused([*first, self.norm, self.gate_up, self.swiglu, self.down], x, residual)
-        return residual + update
+    def forward(self, x: Tensor) -> Tensor:
+        (update,), _ = fused(self.in_turn(), x)
+        return update
+
+    def in_turn(self) -> list[nn.Module | AddAndNorm]:
+        return [AddAndNorm(self.norm), self.gate_up, self.swiglu, self.down]
 
 
 class Block(nn.Module):
@@ -87,11 +95,14 @@ class Block(nn.Module):
         return self._residuals(x, rotations)
 
     def _residuals(self, x: Tensor, rotations: Tensor) -> Tensor:
-        mixed, x = self.attention(x, rotations)
-        if self.activation_checkpointing != "feed_forward":
-            return self.feed_forward(mixed, x, (self.attention.out,))
-        (update,), x = fused([self.attention.out], mixed, x)
-        return _recomputed(self.feed_forward, x + update)
+        attention, feed_forward = self.attention, self.feed_forward
+        is_recomputed = self.activation_checkpointing == "feed_forward"
+        if is_recomputed or not (is_plain(attention, Attention) and is_plain(feed_forward, FeedForward)):
+            x = x + attention(x, rotations)
+            return x + (_recomputed(feed_forward, x) if is_recomputed else feed_forward(x))
+        # The same, with both of the stream's gradients and its first addition inside the norms' kernels.
+        (update,), x = fused([attention.out, *feed_forward.in_turn()], *attention.mix(x, rotations))
+        return x + update
 
 
 class Embedding(nn.Embedding):

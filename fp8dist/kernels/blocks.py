@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import Matrix, Quantized, Unscaled, stored
+from ..operands import Matrix, Quantized, Unscaled, as_matrix, stored
 from ..recipe import ROW, Tile
 from .launch import with_unit_column_stride
 
@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 def as_argument(matrix: Matrix | None) -> Stored:
     if matrix is None:
         return Stored(None, 0, None, None, tl.constexpr(0), tl.constexpr(0))
-    data, scale, column_scale, tile = with_unit_column_stride(stored(matrix)), None, None, ROW
+    data, scale, column_scale, tile = with_unit_column_stride(as_matrix(stored(matrix))), None, None, ROW
     if isinstance(matrix, Quantized):
         scale, tile = matrix.scale.contiguous(), matrix.tile
     elif isinstance(matrix, Unscaled):

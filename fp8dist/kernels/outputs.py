@@ -207,6 +207,7 @@ def _scales_of_block(output, values, row, column, rows, columns):
         scales = load_tiles(output.scale, values, row, column, rows, columns, TILE_ROWS, TILE_COLUMNS)
     else:
         if output.amax is None:
+            tl.static_assert(values.shape[0] >= TILE_ROWS and TILE_ROWS > 0, "a tile must lie in one block")
             bits = folded_bits(output, values, row, column, rows, columns)
             amax = largest_in_tiles(bits, TILE_ROWS, TILE_COLUMNS)
         else:

@@ -6,7 +6,7 @@ input cast. Backward, it is the source of the earlier layer's two gradient casts
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .. import products
 from ..autograd import save_record, saved_record
 from ..caster import Caster
 from ..opaque import own_kernels
-from ..operands import Producer, Quantized, Source, Target, as_matrix, shape_of, stored
+from ..operands import Flattened, Matrix, Producer, Quantized, Source, Target, as_matrix, shape_of, stored
 from ..products import Backward, Linear, compute_dtype
 from ..quantize import materialize
 from ..tensor import Float8Tensor, matrix_of, plain
@@ -28,7 +28,7 @@ class Forward:
     """What a stage is given, and leaves for the next."""
 
     value: Any
-    residual: Tensor | None
+    residual: Matrix | None
     # The dtype that `value` has or stands for.
     dtype: torch.dtype
     needs_grad: bool
@@ -56,7 +56,15 @@ class Gradients:
     recast_input: Target | None = None
 
 
+# A norm's gradient is the residual stream's, whose columns are alike enough to be cast once. An activation's
+# cast can write its output again, as a by-product.
+Kind = Literal["norm", "activation", "other"]
+
+
 class SavedStage(Protocol):
+    @property
+    def kind(self) -> Kind: ...
+
     def backward(self, gradients: Gradients) -> tuple[Tensor | None, ...]:
         """Moves `gradients` to the stage's input, and returns those of its parameters."""
 
@@ -100,7 +108,7 @@ class _Chain(torch.autograd.Function):
         *_: Tensor | None,
     ) -> tuple[Tensor, ...]:
         needs = iter([grad_enabled and needed for needed in ctx.needs_input_grad[_SETTINGS:]])
-        first = matrix_of(x) if isinstance(stages[0], Linear) else as_matrix(plain(x))
+        first = matrix_of(x) if isinstance(stages[0], Linear) else Flattened(plain(x))
         stream = None if residual is None else as_matrix(plain(residual))
         flow = Forward(first, stream, x.dtype, next(needs) | next(needs))
         flow.origin = x.origin if isinstance(x, Float8Tensor) else first
@@ -121,17 +129,18 @@ class _Chain(torch.autograd.Function):
         results = _results(flow, x.shape[:-1])
         if not gives_residual:
             return results
-        assert flow.residual is not None
+        if flow.residual is first:
+            return *results, x
+        assert isinstance(flow.residual, Tensor)
         # A view, so that autograd refuses a write to what a norm has saved.
-        stream = flow.residual.view(*x.shape[:-1], flow.residual.shape[1])
-        return *results, x if flow.residual is first else stream
+        return *results, flow.residual.view(*x.shape[:-1], flow.residual.shape[1])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         records = saved_record(ctx)
         saved = [
-            Backward(each, casts_once=not _recasts_output(following))
+            Backward(each, casts_once=following is None or _kind(following) == "norm")
             if isinstance(each, products.Saved)
             else each
             for each, following in zip(records, [*records[1:], None], strict=True)
@@ -178,7 +187,11 @@ def _differentiate(saved: list[Any], flow: Gradients, found: list[Any], dtype: t
             follows_stage = earlier is not None and not isinstance(earlier, Backward)
             flow.value = None  # Freed before the product is allocated.
             flow.value = stage.input_gradient(for_kernel=follows_stage)
-            flow.recast_input = stage.recast_input if _recasts_output(earlier) else None
+            is_byproduct = flow.value is not None and _kind(earlier) == "activation"
+            if index > 1 and is_byproduct:
+                # Only a cast that transposes is sure to take blocks that hold a transposed tile.
+                is_byproduct = saved[index - 2].targets[1] is not None
+            flow.recast_input = stage.recast_input if is_byproduct else None
             waiting = index if flow.recast_input else None
             if waiting is None:
                 found[index] = stage.parameter_gradients()
@@ -202,9 +215,8 @@ def _results(flow: Forward, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
     return tuple(with_shape(matrix, (*leading, matrix.shape[1])) for matrix in matrices)
 
 
-def _recasts_output(saved: Any) -> bool:
-    """Whether a stage's gradient is read in blocks, with its transposed output as a by-product."""
-    return getattr(saved, "recasts_output", False)
+def _kind(saved: Any) -> Kind | None:
+    return getattr(saved, "kind", None)
 
 
 def _parameters(stage: Stage | Linear) -> tuple[Tensor | None, ...]:

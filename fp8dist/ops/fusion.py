@@ -1,7 +1,7 @@
 """Runs a row of modules in as few chains as hooks, unconverted layers and tensor parallel allow."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,22 @@ from .rope import RotaryStage
 from .swiglu import SwiGLU
 
 
+class AddAndNorm(NamedTuple):
+    """Adds its input to the residual stream, or starts one, and gives what `module` makes of that."""
+
+    module: nn.Module
+
+
 def fused(
-    modules: Sequence[nn.Module | RotaryStage], x: Tensor, residual: Tensor | None = None
+    modules: Sequence[nn.Module | AddAndNorm | RotaryStage], x: Tensor, residual: Tensor | None = None
 ) -> tuple[tuple[Tensor, ...], Any]:
     """The results of `modules` in turn, and the residual stream. Every other module is a linear layer.
 
-    A norm first adds its input to the residual stream, or starts one. A module with hooks is called as usual.
+    A module that has hooks, or is wrapped or not converted, is called as usual.
 
-    Under tensor parallel the layers have DTensor weights and no plan. One that is split by outputs gathers
-    its input, one that is split by inputs sums its output into the stream's layout, and tensors between the
-    two are local.
+    Under tensor parallel the stream is a DTensor, and the layers have no plan. One that is split by outputs
+    gathers its input, one that is split by inputs sums its output into the stream's layout, and tensors
+    between the two are local.
     """
     row = _Row(x, residual)
     for index, module in enumerate(modules):
@@ -35,10 +41,10 @@ def fused(
         into = following if isinstance(following, nn.Module) else None
         if isinstance(module, RotaryStage):
             row.stages.append(module)
-        elif isinstance(module, RMSNorm):
-            _add_norm(row, module, into)
+        elif isinstance(module, AddAndNorm):
+            _add_norm(row, module.module, into)
         elif isinstance(module, SwiGLU):
-            if _is_plain(module, SwiGLU) and _is_plain(into, Float8Linear):
+            if is_plain(module, SwiGLU) and is_plain(into, Float8Linear):
                 row.stages.append(module.stage())
             else:
                 row.values = (module(row.run(), into=into),)
@@ -53,8 +59,12 @@ class _Row:
 
     def __init__(self, x: Tensor, residual: Tensor | None) -> None:
         self.values: tuple[Tensor, ...] = (x,)
-        self.residual = residual
+        self.residual: Any = residual
         self.stages: list[Any] = []
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return isinstance(self.values[0] if self.residual is None else self.residual, DTensor)
 
     def run(self) -> Tensor:
         if any(isinstance(stage, NormStage) for stage in self.stages):
@@ -66,12 +76,12 @@ class _Row:
         return self.values[0]
 
 
-def _add_norm(row: _Row, norm: RMSNorm, into: nn.Module | None) -> None:
-    if not _is_plain(norm, RMSNorm):
+def _add_norm(row: _Row, norm: Any, into: nn.Module | None) -> None:
+    if not is_plain(norm, RMSNorm):
         x = row.run()
         row.residual = x if row.residual is None else x + row.residual
-        row.values = (norm(row.residual, into=into),)
-    elif _is_plain(into, Float8Linear) and not isinstance(norm.weight, DTensor):
+        row.values = (norm(row.residual, into=into) if isinstance(norm, RMSNorm) else norm(row.residual),)
+    elif is_plain(into, Float8Linear) and not row.is_tensor_parallel:
         row.stages.append(norm.stage())
     else:
         x = row.run()
@@ -80,23 +90,24 @@ def _add_norm(row: _Row, norm: RMSNorm, into: nn.Module | None) -> None:
 
 
 def _add_layer(row: _Row, layer: Any) -> None:
-    weight = getattr(layer, "weight", None)
-    split = weight.placements[0].dim if isinstance(weight, DTensor) else None  # type: ignore[attr-defined]
+    # FSDP's shards are DTensors too, with its own mesh axes first.
+    is_split = row.is_tensor_parallel and hasattr(layer, "weight")
+    split = layer.weight.placements[-1].dim if is_split else None
     if split == 0:
         row.values = (gather_for(layer, row.run()),)  # type: ignore[arg-type]
-    if _is_plain(layer, Float8Linear) and (split != 1 or layer.bias is None):
+    if is_plain(layer, Float8Linear) and (split != 1 or layer.bias is None):
         row.stages.append(layer.stage())
-        output = _spread(row.run(), layer.weight, Partial()) if split == 1 else None
+        output = _spread(row.run(), row.residual, layer.out_features, Partial()) if split == 1 else None
     else:
         x = row.run()
-        output = layer(_spread(x, layer.weight, Shard(x.dim() - 1)) if split == 1 else x)
+        output = layer(_spread(x, row.residual, layer.in_features, Shard(x.dim() - 1)) if split == 1 else x)
         row.values = (output.to_local() if split == 0 else output,)
     if split == 1:
         assert isinstance(row.residual, DTensor)
         row.values = (scatter_for(layer, output, row.residual.placements[0]),)  # type: ignore[arg-type]
 
 
-def _is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
     """Whether calling `module` would run the `forward` of `kind`, and nothing else."""
     if module is None or type(module).forward is not kind.forward:
         return False
@@ -104,10 +115,9 @@ def _is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _spread(local: Tensor, weight: DTensor, placement: Any) -> DTensor:
+def _spread(local: Tensor, stream: DTensor, width: int, placement: Any) -> DTensor:
     """The input or the output of a layer that is split by inputs."""
-    width = weight.shape[0 if placement.is_partial() else 1]
-    return from_local(local, weight.device_mesh, [placement], (*local.shape[:-1], width))
+    return from_local(local, stream.device_mesh, [placement], (*local.shape[:-1], width))
 
 
 @torch.compiler.allow_in_graph

@@ -11,7 +11,7 @@ from ..caster import Caster
 from ..dtensors import from_local, local_parameter, partial_where_sharded, placed, summed, to_local, waited
 from ..hardware import uses_kernels
 from ..operands import Matrix, Unscaled, shape_of, stored
-from .chain import Forward, Gradients, run_chain
+from .chain import Forward, Gradients, Kind, run_chain
 from .producer import ProducerModule
 
 # The widest rows that fit in one program's registers. Wider ones take the definition.
@@ -52,14 +52,14 @@ class NormStage(NamedTuple):
         if (width := shape_of(flow.value)[1]) != self.width:
             raise RuntimeError(f"expected {self.width} features, got {width}")
         if flow.residual is not None:
-            flow.dtype = torch.promote_types(flow.dtype, flow.residual.dtype)
+            flow.dtype = torch.promote_types(flow.dtype, stored(flow.residual).dtype)
         is_new = flow.residual is not None or isinstance(flow.value, Unscaled)
         norm = Normalized(flow.value, flow.residual, self.weight, self.eps, flow.dtype if is_new else None)
         if width > _LONGEST_ROW:
             flow.write(norm := norm.again(norm.byproducts()))
         else:
             norm = norm.again(flow.write(norm))
-        flow.residual = stored(norm)
+        flow.residual = norm.x
         # Only a layer of this chain is sure to run backward while FSDP has this weight gathered.
         flow.origin = norm if flow.reader_is_in_chain else None
         return norm
@@ -69,11 +69,15 @@ class Normalized(NamedTuple):
     """RMSNorm of `x + residual`. The by-products are that sum, if it has a dtype, and `inverse_rms`."""
 
     x: Matrix
-    residual: Tensor | None
+    residual: Matrix | None
     weight: Tensor | None
     eps: float
     total_dtype: torch.dtype | None = None
     inverse_rms: Any = None
+
+    @property
+    def kind(self) -> Kind:
+        return "norm"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -89,7 +93,7 @@ class Normalized(NamedTuple):
             return ()
         x, total = reference.values(self.x), None
         if self.total_dtype is not None:
-            total = (x if self.residual is None else x + self.residual).to(self.total_dtype)
+            total = (x if self.residual is None else x + reference.values(self.residual)).to(self.total_dtype)
             x = total.float()
         return total, torch.rsqrt(x.square().mean(1, keepdim=True) + self.eps)
 

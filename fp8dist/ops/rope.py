@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..hardware import uses_kernels
 from ..operands import shape_of, stored
-from .chain import Forward, Gradients
+from .chain import Forward, Gradients, Kind
 
 
 class RotaryStage(NamedTuple):
@@ -25,9 +25,13 @@ class RotaryStage(NamedTuple):
     def parameters(self) -> tuple[()]:
         return ()
 
+    @property
+    def kind(self) -> Kind:
+        return "other"
+
     def forward(self, flow: Forward) -> "RotaryStage":
         (rows, columns), (_, positions, half) = shape_of(flow.value), self.table.shape
-        if rows % positions or columns % (2 * half * (self.group + 2)):
+        if (rows and rows % positions) or columns % (2 * half * (self.group + 2)):
             raise RuntimeError(
                 f"expected whole sequences of {positions} and whole groups of {self.group + 2} heads of "
                 f"{2 * half}, got {rows} rows of {columns}"

@@ -12,7 +12,7 @@ from ..caster import Caster
 from ..dtensors import from_local, summed, to_local, waited
 from ..operands import Matrix, Quantized, Target, shape_of
 from ..recipe import E4M3, ROW_BLOCK
-from .chain import Forward, Gradients, run_chain
+from .chain import Forward, Gradients, Kind, run_chain
 from .producer import ProducerModule
 
 
@@ -63,8 +63,8 @@ class Gated(NamedTuple):
     kept: Target | None = None
 
     @property
-    def recasts_output(self) -> bool:
-        return True
+    def kind(self) -> Kind:
+        return "activation"
 
     @property
     def shape(self) -> tuple[int, int]:

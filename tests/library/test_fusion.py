@@ -9,12 +9,16 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import fp8dist
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.model import Block
 from fp8dist_train.rope import rotation_table
+from tests.ranks import run_on_ranks
 
 from .helpers import RECIPES, assert_close, error, run, saved_for_backward
 from .triton_tools import interpret, needs_triton, reference
@@ -97,7 +101,7 @@ MIXED = [*RECIPES, fp8dist.Recipe(high_precision_weight_grad=True)]
 
 @given(
     recipes=st.dictionaries(st.sampled_from(LAYERS), st.sampled_from(MIXED), min_size=1),
-    hooked=st.sets(st.sampled_from(LAYERS + OTHERS)),
+    hooked=st.sets(st.sampled_from([*LAYERS, *OTHERS, "attention", "feed_forward"]), max_size=3),
     frozen=st.sets(st.sampled_from(LAYERS + OTHERS)),
     lean=st.booleans(),
     checkpointing=st.sampled_from(["none", "feed_forward", "full"]),
@@ -113,6 +117,82 @@ def test_any_mixture_of_recipes_hooks_and_frozen_layers(recipes, hooked, frozen,
     assert fired == hooked
 
 
+def only_one_layer_trains(name, recipes):
+    model = block().requires_grad_(False)
+    model.get_submodule(name).requires_grad_()
+    x, table = torch.randn(*TOKENS, 144), rotation_table(SHAPE, TOKENS[1], torch.device("cpu"))
+    unconverted = copy.deepcopy(model).double()
+    (expected,) = torch.autograd.grad(
+        by_hand(unconverted, x.double(), table.double()).square().sum(),
+        unconverted.get_submodule(name).weight,
+    )
+    errors = []
+    for input in (x, x.clone().requires_grad_()):
+        loss = fp8dist.convert(model, recipes)(input, table).square().sum()
+        errors.append(error(torch.autograd.grad(loss, model.get_submodule(name).weight)[0], expected))
+    return max(errors)
+
+
+@pytest.mark.parametrize("name", LAYERS + OTHERS[:2])
+def test_a_layer_that_trains_alone_gets_its_gradient(name):
+    assert only_one_layer_trains(name, "rowwise") < 0.15
+
+
+@needs_triton
+def test_a_blockwise_layer_after_a_frozen_rowwise_one():
+    recipes = {"*.down": "blockwise", "*": "rowwise"}
+    assert interpret(only_one_layer_trains, "feed_forward.down", recipes) < 0.15
+
+
+@pytest.mark.parametrize("name", [*LAYERS, *OTHERS, "attention", "feed_forward"])
+def test_a_wrapped_module_computes_what_it_did(name):
+    model = fp8dist.convert(block())
+    expected = step(model)
+    model.set_submodule(name, checkpoint_wrapper(model.get_submodule(name)))
+    actual = {key.replace("._checkpoint_wrapped_module", ""): value for key, value in step(model).items()}
+    assert_close(actual, expected, 0.08)
+
+
+def test_hooks_see_each_parts_own_output():
+    model, outputs = fp8dist.convert(block()), {}
+    x, table = torch.randn(*TOKENS, 144), rotation_table(SHAPE, TOKENS[1], torch.device("cpu"))
+    expected = model(x, table)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: outputs.update({module: y})):
+        model(x, table)
+    assert outputs.keys() == set(model.modules())
+    assert error(x + outputs[model.attention] + outputs[model.feed_forward], expected) < 1e-3
+
+
+def test_small_gradients_of_queries_and_keys_keep_their_precision():
+    model = block()
+    with torch.no_grad():
+        model.attention.qkv.weight *= 1e-3
+    expected = exact(model)["attention.qkv.weight"].view(2, 5, -1)[:, :4]
+    assert error(step(fp8dist.convert(model))["attention.qkv.weight"].view(2, 5, -1)[:, :4], expected) < 0.15
+
+
+@pytest.mark.parametrize("tokens", [(0, 5), (2, 0)])
+def test_no_tokens(tokens):
+    results = step(fp8dist.convert(block()), tokens=tokens)
+    assert results["output"].shape == (*tokens, 144)
+    assert not results["attention.qkv.weight"].any()
+
+
+def each_part_its_own_unit():
+    mesh = init_device_mesh("cpu", (2,))
+    for names in (LAYERS, ["attention", "feed_forward"], OTHERS[:2]):
+        model = fp8dist.convert(block())
+        expected = step(model)
+        for name in [*names, ""]:
+            fully_shard(model.get_submodule(name), mesh=mesh)
+        actual = {key: v.full_tensor() if isinstance(v, DTensor) else v for key, v in step(model).items()}
+        assert_close(actual, expected, 0.08)
+
+
+def test_under_fsdp_with_each_part_its_own_unit():
+    run_on_ranks(2, each_part_its_own_unit)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_rows_of_zeros_in_a_weight_still_get_their_gradient(name):
     model = block()
@@ -125,11 +205,10 @@ def test_rows_of_zeros_in_a_weight_still_get_their_gradient(name):
 @pytest.mark.parametrize("recipe", ["rowwise", pytest.param("delayed", marks=pytest.mark.slow)])
 def test_compiled_it_gives_the_eager_result_for_any_batch(recipe):
     eager, model = (fp8dist.convert(block(SMALL), recipe) for _ in range(2))
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in ((3, 21), (5, 7)):
-        assert_close(step(model, SMALL, tokens, compiled), step(eager, SMALL, tokens), 1e-3)
-    assert counter.frame_count == 1
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in (((3, 21), "default"), ((5, 7), "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_close(step(model, SMALL, tokens, compiled), step(eager, SMALL, tokens), 1e-3)
 
 
 def test_a_lean_block_saves_no_layers_input():

@@ -37,7 +37,9 @@ class Built(NamedTuple):
         with tempfile.NamedTemporaryFile() as file:
             file.write(self.binary.asm["cubin"])
             file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+            return subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True, stderr=subprocess.DEVNULL
+            )
 
     def resources(self) -> tuple[int, int]:
         """A thread's registers, and the bytes that it spills."""
@@ -46,6 +48,12 @@ class Built(NamedTuple):
 
     def instructions(self) -> Counter[str]:
         return Counter(re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][\w.]*)", self._dump("--dump-sass")))
+
+    def narrow_accesses(self) -> int:
+        """Instructions that load or store one or two bytes of global memory."""
+        return sum(
+            n for name, n in self.instructions().items() if re.match(r"(LDG|STG)\..*[US](8|16)\b", name)
+        )
 
     def matrix_accesses(self) -> list[tuple[int, int]]:
         """For each load or store of a matrix's elements, the adjacent bytes of a thread and of a warp."""

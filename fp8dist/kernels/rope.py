@@ -31,16 +31,16 @@ class _Heads(NamedTuple):
 
 
 @triton.jit
-def _pointers(heads, down, across):
-    """Where the fused projection's columns lie among the queries, keys and values."""
-    QUERIES: tl.constexpr = heads.GROUP * heads.HEAD_DIM
+def _places(heads, down, across):
+    """The fused projection's offsets among the queries and among the keys or values, and each head's place.
+
+    Triton 3.8 would move elements one by one through a choice of pointers, so the three take masks instead.
+    """
     head, within = across // heads.HEAD_DIM, across % heads.HEAD_DIM
     kv_head, place = head // (heads.GROUP + 2), head % (heads.GROUP + 2)
-    is_query = place < heads.GROUP
-    starts = tl.where(is_query, heads.q, tl.where(place == heads.GROUP, heads.k, heads.v))
-    column = tl.where(is_query, kv_head * heads.GROUP + place, kv_head) * heads.HEAD_DIM + within
-    stride = tl.where(is_query, QUERIES, heads.HEAD_DIM) * heads.KV_HEADS
-    return (starts + column)[None, :] + down.to(tl.int64)[:, None] * stride[None, :]
+    start = down.to(tl.int64)[:, None] * (heads.KV_HEADS * heads.HEAD_DIM)
+    of_queries = start * heads.GROUP + ((kv_head * heads.GROUP + place) * heads.HEAD_DIM + within)[None, :]
+    return of_queries, start + (kv_head * heads.HEAD_DIM + within)[None, :], (place - heads.GROUP)[None, :]
 
 
 @triton.jit
@@ -67,12 +67,17 @@ def rope_kernel(source, heads, rows, columns, BLOCK_ROWS: tl.constexpr, BLOCK_CO
     down, across = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
     _, inside = element_offsets(down[:, None], across[None, :], 0, columns, rows)
     values = load_columns(source, down, across, rows, columns)
-    # Without the hints, Triton 3.8 loads the partners one by one.
-    RUN: tl.constexpr = (heads.HEAD_DIM // 2) & -(heads.HEAD_DIM // 2)
-    opposite = tl.max_contiguous(tl.multiple_of(across + _to_partners(heads, across), RUN), RUN)
-    partners = load_columns(source, down, opposite, rows, columns)
-    result = _rotated(heads, values, partners, down, across, inside, 1.0)
-    tl.store(_pointers(heads, down, across), result.to(heads.q.dtype.element_ty), inside)
+    partners = load_columns(source, down, across + _to_partners(heads, across), rows, columns)
+    result = _rotated(heads, values, partners, down, across, inside, 1.0).to(heads.q.dtype.element_ty)
+    of_queries, of_others, place = _places(heads, down, across)
+    tl.store(heads.q + of_queries, result, inside & (place < 0))
+    tl.store(heads.k + of_others, result, inside & (place == 0))
+    tl.store(heads.v + of_others, result, inside & (place > 0))
+
+
+@triton.jit
+def _either(first, is_first, second, is_second):
+    return tl.where(is_first, tl.load(first, is_first, other=0.0), tl.load(second, is_second, other=0.0))
 
 
 @triton.jit
@@ -81,10 +86,13 @@ def load_rotated_gradient(
 ):
     down, across = row + tl.arange(0, BLOCK_ROWS), column + tl.arange(0, BLOCK_COLUMNS)
     _, inside = element_offsets(down[:, None], across[None, :], 0, columns, rows)
-    pointers = _pointers(heads, down, across)
-    values = tl.load(pointers, inside, other=0.0).to(tl.float32)
-    partners = tl.load(pointers + _to_partners(heads, across)[None, :], inside, other=0.0).to(tl.float32)
-    return _rotated(heads, values, partners, down, across, inside, -1.0)
+    of_queries, of_others, place = _places(heads, down, across)
+    is_query, is_key = inside & (place < 0), inside & (place == 0)
+    step = _to_partners(heads, across)[None, :]
+    values = _either(heads.q + of_queries, is_query, heads.k + of_others, is_key)
+    values = tl.where(place > 0, tl.load(heads.v + of_others, inside & (place > 0), other=0.0), values)
+    partners = _either(heads.q + of_queries + step, is_query, heads.k + of_others + step, is_key)
+    return _rotated(heads, values.to(tl.float32), partners.to(tl.float32), down, across, inside, -1.0)
 
 
 def _heads(queries: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> _Heads:

@@ -27,7 +27,7 @@ def faults(kernel):
         "spills": kernel.resources()[1] > 0,
         "too much shared memory": kernel.binary.metadata.shared > 99 * 1024,  # as much as sm89 has
         "no matrix access found": not accesses,
-        "not vectorised": any(thread < 8 for thread, _ in accesses),
+        "not vectorised": kernel.narrow_accesses() > 0 or any(thread < 8 for thread, _ in accesses),
         "part of a 32-byte sector": any(warp < 32 for _, warp in accesses),
         "the pattern that Triton 3.8 miscompiles": re.search(r"m(ax|in)(\.\w+)*\.NaN", ptx),
     }

@@ -7,8 +7,7 @@ one operator for each launch, so every byte that a launch moves is an input or a
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -31,23 +30,27 @@ class _State(threading.local):
 _state = _State()
 
 
-@contextmanager
-def own_kernels() -> Iterator[None]:
-    earlier, _state.uses_own_kernels = _state.uses_own_kernels, True
-    try:
-        yield
-    finally:
-        _state.uses_own_kernels = earlier
+class _Setting:
+    """A class, as every eager pass enters a few, and `contextmanager` takes several times as long."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+
+    def __enter__(self) -> None:
+        self.earlier = getattr(_state, self.name)
+        setattr(_state, self.name, self.value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(_state, self.name, self.earlier)
 
 
-@contextmanager
-def launching_after(awaited: Tensor | None) -> Iterator[None]:
+def own_kernels() -> _Setting:
+    return _Setting("uses_own_kernels", True)
+
+
+def launching_after(awaited: Tensor | None) -> _Setting:
     """A compiler cannot move this block's operators before the one that makes `awaited`."""
-    earlier, _state.after = _state.after, awaited
-    try:
-        yield
-    finally:
-        _state.after = earlier
+    return _Setting("after", awaited)
 
 
 def is_left_to_compiler(tensor: Tensor) -> bool:
@@ -77,11 +80,8 @@ def opaque(function: Function, has_state: bool = False) -> Function:
 def run_call(spec: str, tensors: Sequence[Tensor], after: Tensor | None) -> list[Tensor]:
     function, outline = _parse(spec)
     results: list[Tensor] = []
-    earlier, _state.is_in_operator = _state.is_in_operator, True
-    try:
+    with _Setting("is_in_operator", True):
         _state.result_outline = take_tensors(function(*put_tensors(outline, tensors)), results)
-    finally:
-        _state.is_in_operator = earlier
     # An operator's results have memory of their own, and the strides that tracing saw.
     taken = {tensor.untyped_storage() for tensor in tensors}
     for index, result in enumerate(results):

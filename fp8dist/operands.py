@@ -125,7 +125,7 @@ def stored(source: Any) -> Tensor:
 
 
 def is_producer(source: Source) -> TypeGuard[Producer]:
-    return not isinstance(source, Matrix)
+    return hasattr(source, "byproducts")
 
 
 def shape_of(source: Source) -> tuple[int, int]:

@@ -206,13 +206,13 @@ def _source(operand: Source, dtype: torch.dtype) -> Source:
 
 
 def _as_before(cast: Quantized, may_saturate: bool) -> Target:
-    _, scale, tile = cast.t()
-    return Target(cast.data.dtype, tile, scale, may_saturate=may_saturate)
+    return Target(cast.data.dtype, cast.tile[::-1], cast.scale.t(), may_saturate=may_saturate)
 
 
 def _fold(operand: Quantized | _Recast) -> Tensor | None:
-    flipped = operand.target if isinstance(operand, _Recast) else operand.t()
-    return None if flipped.scale is None else fold_of(flipped.scale, flipped.tile)
+    if isinstance(operand, Quantized):
+        return fold_of(operand.scale, operand.tile[::-1])
+    return None if operand.target.scale is None else fold_of(operand.target.scale, operand.target.tile)
 
 
 def _transposed(operand: Quantized | _Recast) -> Quantized:

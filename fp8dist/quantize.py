@@ -44,7 +44,7 @@ def casts_of(
             return Casts(casts_of(source, straight, None).straight, source.t())
     if straight is None and flipped is None:
         return Casts(None, None)
-    if straight and not flipped and is_producer(source) and _is_current_and_whole(straight):
+    if straight and not flipped and _is_current_and_whole(straight) and is_producer(source):
         return _through_rows(source, straight)
     if uses_kernels(stored(source)):
         from .kernels import cast

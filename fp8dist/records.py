@@ -12,13 +12,17 @@ class Slot(int):
     """Where a tensor stood, as its index among the tensors taken out."""
 
 
+_HOLDERS, _OUTLINES = (tuple, Tensor), (tuple, Slot)
+
+
 def take_tensors(record: Any, tensors: list[Tensor]) -> Any:
     """The outline of `record`. Its tensors are appended to `tensors`."""
     if isinstance(record, Tensor):
         tensors.append(record)
         return Slot(len(tensors) - 1)
     if isinstance(record, tuple):
-        return tuple.__new__(_kind(record), [take_tensors(item, tensors) for item in record])
+        items = [take_tensors(item, tensors) if isinstance(item, _HOLDERS) else item for item in record]
+        return tuple.__new__(tuple if type(record) is torch.Size else type(record), items)
     return record
 
 
@@ -26,7 +30,8 @@ def put_tensors(outline: Any, tensors: Sequence[Tensor]) -> Any:
     if type(outline) is Slot:
         return tensors[outline]
     if isinstance(outline, tuple):
-        return tuple.__new__(type(outline), [put_tensors(item, tensors) for item in outline])
+        items = [put_tensors(item, tensors) if isinstance(item, _OUTLINES) else item for item in outline]
+        return tuple.__new__(type(outline), items)
     return outline
 
 
@@ -60,7 +65,3 @@ def named(name: str) -> Any:
     module, _, member = name.rpartition(".")
     __import__(module)
     return getattr(sys.modules[module], member)
-
-
-def _kind(record: tuple[Any, ...]) -> type:
-    return tuple if isinstance(record, torch.Size) else type(record)

@@ -97,10 +97,10 @@ def _add_layer(row: _Row, layer: Any) -> None:
         row.values = (gather_for(layer, row.run()),)  # type: ignore[arg-type]
     if is_plain(layer, Float8Linear) and (split != 1 or layer.bias is None):
         row.stages.append(layer.stage())
-        output = _spread(row.run(), row.residual, layer.out_features, Partial()) if split == 1 else None
+        output = _spread(row.run(), row.residual, layer.out_features, True) if split == 1 else None
     else:
         x = row.run()
-        output = layer(_spread(x, row.residual, layer.in_features, Shard(x.dim() - 1)) if split == 1 else x)
+        output = layer(_spread(x, row.residual, layer.in_features, False) if split == 1 else x)
         row.values = (output.to_local() if split == 0 else output,)
     if split == 1:
         assert isinstance(row.residual, DTensor)
@@ -115,8 +115,10 @@ def is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _spread(local: Tensor, stream: DTensor, width: int, placement: Any) -> DTensor:
+def _spread(local: Tensor, stream: DTensor, width: int, is_output: bool) -> DTensor:
     """The input or the output of a layer that is split by inputs."""
+    # Made here, as Dynamo in torch 2.11 cannot pass a placement to a function of the graph.
+    placement = Partial() if is_output else Shard(local.dim() - 1)
     return from_local(local, stream.device_mesh, [placement], (*local.shape[:-1], width))
 
 

@@ -139,3 +139,22 @@ def test_a_gpu_follows_the_cpu_and_resumes_bit_for_bit(compiled, tmp_path):
     run_on_ranks(1, train, tiny_config(tmp_path / "resumed", **gpu), backend="nccl")
     assert losses(tmp_path / "calm") == pytest.approx(losses(tmp_path / "cpu"), rel=2e-2)
     assert losses(tmp_path / "resumed") == losses(tmp_path / "calm")
+
+
+def compiled_follows_eager(folder):
+    unconverted = {"float8__recipe": "none", "training__activation_checkpointing": "feed_forward"}
+    partly = {"float8__skip": ["*.gate_up", "*.out"], "parallelism__sequence_parallel": False}
+    for index, options in enumerate((unconverted, partly)):
+        options |= TP | {"training__steps": 2, "model__n_layers": 1}
+        train(tiny_config(folder / f"eager-{index}", **options))
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            train(tiny_config(folder / f"compiled-{index}", training__compile=True, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_compiled_tensor_parallel_blocks_with_unconverted_layers(tmp_path):
+    run_on_ranks(2, compiled_follows_eager, tmp_path)
+    for index in (0, 1):
+        expected = losses(tmp_path / f"eager-{index}")
+        assert losses(tmp_path / f"compiled-{index}") == pytest.approx(expected, rel=1e-3)

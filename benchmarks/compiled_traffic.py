@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch._inductor import config
 
-from train.architecture import Architecture
+from fp8dist_train.architecture import Architecture
 
 from .contenders import UNCONVERTED, Setup, build_model, random_tokens, shipped_shape
 from .launches import Launch, launches

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import fp8dist
-from train.architecture import Architecture
-from train.model import Llama
+from fp8dist_train.architecture import Architecture
+from fp8dist_train.model import Llama
 
 from .plain_llama import PlainLlama
 

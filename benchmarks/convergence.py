@@ -61,7 +61,7 @@ def train(name: str, seed: int, args: argparse.Namespace) -> dict[int, float]:
         launcher = [*torchrun, "--nproc-per-node", str(ranks)] if ranks > 1 else []
         overrides = [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
         run = subprocess.run(
-            [sys.executable, *launcher, "-m", "train", "debug", *overrides],
+            [sys.executable, *launcher, "-m", "fp8dist_train", "debug", *overrides],
             cwd=Path(__file__).parents[1],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             capture_output=True,

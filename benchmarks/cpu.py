@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fp8dist
-from train.architecture import Architecture
+from fp8dist_train.architecture import Architecture
 
 from .contenders import (
     FP8DIST,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fp8dist import hardware, kernels, matmul, reference
 from fp8dist.operands import Quantized
-from train import build
+from fp8dist_train.run import build
 
 from .cuda_product import hopper_scaled_mm, scaling_of
 from .interpreter import correct_interpreter
@@ -38,7 +38,7 @@ def _replaced(original: Callable[..., Any], replacement: Callable[..., Any]) -> 
     """In every module of the library and the trainer, under whatever name it was imported."""
     with ExitStack() as patches:
         for module_name, module in list(sys.modules.items()):
-            if module_name.partition(".")[0] in ("fp8dist", "train"):
+            if module_name.partition(".")[0] in ("fp8dist", "fp8dist_train"):
                 for name in [name for name, value in vars(module).items() if value is original]:
                     patches.enter_context(mock.patch.object(module, name, replacement))
         yield
@@ -115,7 +115,7 @@ def cuda_path_on_cpu(hopper_cublas: bool = True) -> Iterator[Calls]:
     # A module that was first imported inside the block would keep the replacements after it.
     for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)
-    importlib.import_module("train.session")
+    importlib.import_module("fp8dist_train.session")
     with (
         hardware.as_on_h100(),
         _replaced(hardware.has_hopper_cublas, lambda device: hopper_cublas),

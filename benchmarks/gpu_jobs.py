@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity
 
-from train.architecture import Architecture
+from fp8dist_train.architecture import Architecture
 
 from .contenders import (
     FP8DIST,

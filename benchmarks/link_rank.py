@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fp8dist
-from train.architecture import Architecture
+from fp8dist_train.architecture import Architecture
 
 from .contenders import Setup, build_model, random_tokens
 from .measuring import write_json

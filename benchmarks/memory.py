@@ -9,7 +9,7 @@ from collections import Counter
 
 import torch
 
-from train.architecture import Architecture
+from fp8dist_train.architecture import Architecture
 
 from .contenders import (
     FP8DIST,

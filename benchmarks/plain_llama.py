@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from train.architecture import Architecture
-from train.rope import rotation_table
+from fp8dist_train.architecture import Architecture
+from fp8dist_train.model.rope import rotation_table
 
 _CUDNN_FIRST = [
     SDPBackend.CUDNN_ATTENTION,

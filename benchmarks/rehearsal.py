@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # Triton chooses the interpreter when it is imported, and PyTorch may import it.
     os.environ["TRITON_INTERPRET"] = "1"
-    from train import cli
+    from fp8dist_train import cli
 
     from .cuda_path import cuda_path_on_cpu
     from .measuring import print_table

@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from train.rope import rotation_table
+from fp8dist_train.model.rope import rotation_table
 
 from .compiled_traffic import LENGTH, SEQUENCES, SHAPES, parse_setup
 from .contenders import build_model

@@ -11,11 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .build import resolve
 from .config import Config, load_config, settings, shipped_configs
-from .console import logging_to
 from .data import DataError, prepare
 from .errors import RunFailed, UserError
+from .hub.resolve import resolve
+from .report.console import logging_to
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -55,20 +55,20 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    from .plan import report
+    from .plan.dry_run import report
 
     print(report(resolve(options.config), options.ranks, options.ranks_per_node))
 
 
 def _export(options: argparse.Namespace) -> None:
-    from .export import export
+    from .hub.export import export
 
     step = export(options.run_dir, options.out_dir, options.step, options.dtype)
     print(f"Exported step {step} to {options.out_dir}")
 
 
 def _plot(options: argparse.Namespace) -> None:
-    from .plot import plot
+    from .report.plot import plot
 
     for path in plot(options.run_dirs, options.out):
         print(f"Wrote {path}")

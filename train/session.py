@@ -14,24 +14,25 @@ import torch
 import fp8dist
 from fp8dist.hardware import NoCompiler
 
-from .build import build_model, compute_dtype, distribute, optimizer_for, resolve
-from .checkpoint_files import list_checkpoints
-from .checkpoints import Checkpoints
+from .checkpoint.manager import Checkpoints
+from .checkpoint.state import TrainingState
+from .checkpoint.storage import list_checkpoints
 from .config import Config
-from .console import logging_to
 from .data import Batches, Corpus, prepare
 from .errors import UserError
-from .export import write_model_description
-from .huggingface import load_pretrained, weight_files
+from .hub.export import write_model_description
+from .hub.pretrained import load_pretrained, weight_files
+from .hub.resolve import resolve
 from .initialize import initialize_weights
-from .job import Job, choose_device, join_job, launched_ranks
-from .layout import Layout, choose_layout
 from .model import Llama
-from .reporter import Reporter
-from .run_directory import RunDirectory
-from .run_record import RunRecord
-from .signals import stop_requests
-from .state import TrainingState
+from .report.console import logging_to
+from .report.reporter import Reporter
+from .run.build import build_model, compute_dtype, distribute, optimizer_for
+from .run.directory import RunDirectory
+from .run.job import Job, choose_device, join_job, launched_ranks
+from .run.layout import Layout, choose_layout
+from .run.record import RunRecord
+from .run.signals import stop_requests
 from .trainer import Trainer
 
 logger = logging.getLogger(__name__)

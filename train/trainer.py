@@ -15,18 +15,18 @@ from torch.distributed.fsdp import FSDPModule
 
 import fp8dist
 
-from .checkpoints import Checkpoints
+from .checkpoint.manager import Checkpoints
 from .config import Config
 from .data import Batches
-from .diagnose import first_fault
 from .errors import RunFailed
-from .job import Job
 from .model import Llama
 from .optimizer import Optimizer, lr_fraction
-from .outcome import Outcome
-from .profiling import profiled
-from .reporter import Reporter
-from .run_directory import RunDirectory
+from .report.diagnose import first_fault
+from .report.outcome import Outcome
+from .report.profiling import profiled
+from .report.reporter import Reporter
+from .run.directory import RunDirectory
+from .run.job import Job
 from .step import next_token_loss, train_step
 
 logger = logging.getLogger(__name__)

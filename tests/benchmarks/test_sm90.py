@@ -10,7 +10,7 @@ import fp8dist
 from benchmarks.sm90 import block_kernels, compiled_for_sm90
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.model import Block
-from fp8dist_train.rope import rotation_table
+from fp8dist_train.model.rope import rotation_table
 from tests.library.triton_tools import needs_triton
 
 pytestmark = needs_triton

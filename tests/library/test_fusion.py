@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 import fp8dist
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.model import Block
-from fp8dist_train.rope import rotation_table
+from fp8dist_train.model.rope import rotation_table
 from tests.ranks import run_on_ranks
 
 from .helpers import RECIPES, assert_close, error, run, saved_for_backward

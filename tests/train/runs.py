@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from fp8dist_train.config import load_config
-from fp8dist_train.json_lines import read_rows
+from fp8dist_train.report.json_lines import read_rows
 from fp8dist_train.session import open_run, train
 
 TINY = {

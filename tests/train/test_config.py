@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from fp8dist_train import config as configuration
 from fp8dist_train import session
-from fp8dist_train.build import build_model, resolve
 from fp8dist_train.cli import main
 from fp8dist_train.config import load_config, shipped_configs
 from fp8dist_train.errors import UserError
-from fp8dist_train.layout import choose_layout
+from fp8dist_train.hub.resolve import resolve
+from fp8dist_train.run.build import build_model
+from fp8dist_train.run.layout import choose_layout
 
 from .runs import losses, tiny_arguments
 

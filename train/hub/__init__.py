@@ -1,0 +1,1 @@
+"""Models in the Hugging Face format: starting from one, and exporting one."""

@@ -1,0 +1,34 @@
+"""Where the trainer's log goes. Ranks other than 0 stay quiet."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The console has the same line, and a full disk should not add a traceback to each."""
+
+
+@contextmanager
+def logging_to(path: Path | None, rank: int) -> Iterator[None]:
+    """Adds a file, or the console for None, for the length of the block."""
+    handler: logging.Handler = logging.NullHandler()
+    if rank == 0:
+        handler = _LogFile(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T" if path else "%T"))
+    logger = logging.getLogger(__name__.partition(".")[0])
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        with suppress(OSError):  # On a full disk, this would hide the error that matters.
+            handler.close()

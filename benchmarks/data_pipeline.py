@@ -57,7 +57,7 @@ def measure(config: DataConfig) -> dict[str, float]:
         vocab_size=corpus.tokenizer.vocab_size,
     )
     start = time.process_time()
-    served = sum(batch.numel() for batch in itertools.islice(batches.prefetch(0), STEPS))
+    served = sum(batch.tokens.numel() for batch in itertools.islice(batches.prefetch(0), STEPS))
     return {
         "tokens": corpus.tokens,
         "prepare_cpu_seconds": round(prepare_seconds, 2),

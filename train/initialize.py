@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import nn
 
-from .model import Llama
+from .model import LanguageModel
 from .shards import LocalShard, local_shard
 
 _STD = 0.02
@@ -15,9 +15,10 @@ _VALUES_PER_DRAW = 1 << 20
 
 
 @torch.no_grad()
-def initialize_weights(model: Llama, seed: int) -> None:
+def initialize_weights(model: LanguageModel, seed: int) -> None:
     """Each band of rows has a generator of its own, so a rank draws only the bands that it holds."""
     norms = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.RMSNorm)}
+    writers = {layer.weight for layer in model.residual_writers()}
     next_seed = zlib.crc32(str(seed).encode())
     threads = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     with ThreadPoolExecutor(min(threads, 16)) as pool:
@@ -28,8 +29,7 @@ def initialize_weights(model: Llama, seed: int) -> None:
                 shard.values.fill_(1 if name in norms else 0)
                 continue
             # As in GPT-2, the layers that add to the residual stream start smaller in a deeper model.
-            adds_to_residual = name.endswith((".out.weight", ".down.weight"))
-            std = _STD / (2 * model.shape.n_layers) ** 0.5 if adds_to_residual else _STD
+            std = _STD / len(writers) ** 0.5 if parameter in writers else _STD
             rows, columns = parameter.shape
             height = max(1, _VALUES_PER_DRAW // columns)
             for top in range(0, rows, height):

@@ -24,7 +24,7 @@ from .hub.export import write_model_description
 from .hub.pretrained import load_pretrained, weight_files
 from .hub.resolve import resolve
 from .initialize import initialize_weights
-from .model import Llama
+from .model import LanguageModel
 from .report.console import logging_to
 from .report.reporter import Reporter
 from .run.build import build_model, compute_dtype, distribute, optimizer_for
@@ -143,7 +143,7 @@ def _batches(
     )
 
 
-def _log_summary(config: Config, job: Job, model: Llama) -> None:
+def _log_summary(config: Config, job: Job, model: LanguageModel) -> None:
     training, layout = config.training, job.layout
     parameters = sum(parameter.numel() for parameter in model.parameters())
     origin = f" from {config.model.init_from}" if config.model.init_from else ""

@@ -6,22 +6,22 @@ from torch.distributed.fsdp import FSDPModule
 
 import fp8dist
 
+from .batch import Batch
 from .shards import local_values
 
 
-def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
-    """`tokens` is [sequences, seq_len + 1]."""
-    return local_values(model(tokens[:, :-1], tokens[:, 1:]))
+def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return local_values(model(batch.tokens, batch.labels))
 
 
-def compute_gradients(model: nn.Module, tokens: Tensor, micro_batch: int) -> Tensor:
-    """Forward and backward over `tokens`, `micro_batch` sequences at a time. Returns this rank's loss."""
-    if len(tokens) % micro_batch:
-        raise ValueError(f"{len(tokens)} sequences do not split into micro-batches of {micro_batch}")
+def compute_gradients(model: nn.Module, batch: Batch, micro_batch: int) -> Tensor:
+    """Forward and backward over `batch`, `micro_batch` sequences at a time. Returns this rank's loss."""
+    if len(batch) % micro_batch:
+        raise ValueError(f"{len(batch)} sequences do not split into micro-batches of {micro_batch}")
 
-    micro_batches = tokens.split(micro_batch)
+    micro_batches = batch.split(micro_batch)
 
-    def loss_of(sequences: Tensor) -> Tensor:
+    def loss_of(sequences: Batch) -> Tensor:
         is_first, is_last = sequences is micro_batches[0], sequences is micro_batches[-1]
         if isinstance(model, FSDPModule) and is_first != is_last:
             model.set_requires_all_reduce(is_last)  # Replicas, often on other nodes, are summed once a step.
@@ -33,10 +33,14 @@ def compute_gradients(model: nn.Module, tokens: Tensor, micro_batch: int) -> Ten
 
 
 def train_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor, micro_batch: int
+    model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Batch | Tensor, micro_batch: int
 ) -> Tensor:
-    """Returns this rank's loss. The optimizer clips, and leaves the norm in `optimizer.grad_norm`."""
-    loss = compute_gradients(model, tokens, micro_batch)
+    """Returns this rank's loss. The optimizer clips, and leaves the norm in `optimizer.grad_norm`.
+
+    A tensor of `tokens` is [sequences, seq_len + 1].
+    """
+    batch = tokens if isinstance(tokens, Batch) else Batch.from_rows(tokens)
+    loss = compute_gradients(model, batch, micro_batch)
     optimizer.step()
     optimizer.zero_grad()
     return loss

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 import fp8dist
 
+from .batch import Batch
 from .checkpoint.manager import Checkpoints
 from .config import Config
 from .data import Batches
 from .errors import RunFailed
-from .model import Llama
+from .model import LanguageModel
 from .optimizer import Optimizer, lr_fraction
 from .report.diagnose import first_fault
 from .report.outcome import Outcome
@@ -39,7 +39,7 @@ class Trainer:
     config: Config
     job: Job
     run: RunDirectory
-    model: Llama
+    model: LanguageModel
     optimizer: Optimizer
     batches: Batches
     validation_batches: Batches | None
@@ -55,11 +55,9 @@ class Trainer:
 
     def train(self, resumed_step: int) -> None:
         last_step = self.config.training.steps
-        for step, tokens in enumerate(
-            map(self._to_device, self.batches.prefetch(resumed_step)), resumed_step + 1
-        ):
+        for step, batch in enumerate(self.batches.prefetch(resumed_step), resumed_step + 1):
             with profiled(self.config.profile, step, self.job.rank, self.job.device, self.run.profiles):
-                self._unread.append(self._step(step, tokens))
+                self._unread.append(self._step(step, batch.to(self.job.device)))
             saves = step == last_step or _due(step, self.config.checkpoint.interval)
             self._read_outcomes(leave=0 if saves or self._validates(step) else self.lag)
             if self._stopping or step == last_step:
@@ -80,12 +78,12 @@ class Trainer:
         else:
             logger.info("Finished. The results are in %s", self.run.path)
 
-    def _step(self, step: int, tokens: Tensor) -> Outcome:
+    def _step(self, step: int, batch: Batch) -> Outcome:
         lr = self._learning_rate(step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         with self._health_sample(step) as recorder:
-            loss = train_step(self.model, self.optimizer, tokens, self.job.layout.micro_batch)
+            loss = train_step(self.model, self.optimizer, batch, self.job.layout.micro_batch)
         health = recorder.summary() if recorder else {}
         return Outcome(step, lr, loss, self.optimizer.grad_norm, self.stop_signal.is_set(), health)
 
@@ -100,9 +98,9 @@ class Trainer:
             self._stopping |= outcome.stop_requested
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.skipped else 0
             if outcome.skipped:
-                tokens = self._to_device(self.batches.at(step - 1))  # Batches count from 0.
+                batch = self.batches.at(step - 1).to(self.job.device)  # Batches count from 0.
                 extra["skipped"] = first_fault(
-                    self.model, tokens, self.job.layout.micro_batch, self._health_sample(step)
+                    self.model, batch, self.job.layout.micro_batch, self._health_sample(step)
                 )
                 logger.warning("Step %d was skipped for a non-finite value: %s", step, extra["skipped"])
             if self._validates(step):
@@ -130,11 +128,11 @@ class Trainer:
         began = time.perf_counter()
         self.model.eval()
         losses = [
-            next_token_loss(self.model, tokens)
+            next_token_loss(self.model, batch)
             for index in range(self.config.validation.batches)
-            for tokens in self._to_device(self.validation_batches.at(index)).split(
-                self.job.layout.micro_batch
-            )
+            for batch in self.validation_batches.at(index)
+            .to(self.job.device)
+            .split(self.job.layout.micro_batch)
         ]
         self.model.train()
         for module in self.model.modules():
@@ -162,11 +160,6 @@ class Trainer:
             decay_fraction=settings.decay_fraction,
             final_fraction=settings.final_lr_fraction,
         )
-
-    def _to_device(self, tokens: Tensor) -> Tensor:
-        if self.job.device.type == "cpu":
-            return tokens
-        return tokens.pin_memory().to(self.job.device, non_blocking=True)
 
 
 def _due(step: int, interval: int) -> bool:

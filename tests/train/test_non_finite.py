@@ -13,7 +13,7 @@ from .runs import before_step, losses, rows, saved_steps, tiny_config, train_unt
 
 def poison(trainer, steps, layer, backward=False):
     """On the last rank only, and for the batches of `steps`, whenever they come."""
-    batches = [trainer.batches.at(step - 1)[:, :-1] for step in steps]
+    batches = [trainer.batches.at(step - 1).tokens for step in steps]
     armed = []
     trainer.model.register_forward_pre_hook(
         lambda _, inputs: armed.append(any(torch.equal(inputs[0], batch) for batch in batches))
@@ -82,7 +82,7 @@ def test_several_in_a_row_stop_the_run_and_spare_the_last_good_checkpoint(lag, t
 def diagnosis_of_step_3(run_dir, prepare, **options):
     """`prepare` gets the model, and a function that spoils a tensor whenever the batch is that of step 3."""
     with open_run(tiny_config(run_dir, training__steps=4, **options)) as (trainer, _):
-        batch, seen = trainer.batches.at(2)[:, :-1], []
+        batch, seen = trainer.batches.at(2).tokens, []
         trainer.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
         prepare(trainer.model, lambda tensor: tensor * math.nan if torch.equal(seen[-1], batch) else tensor)
         trainer.train(0)

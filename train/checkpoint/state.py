@@ -4,7 +4,7 @@ from torch import Tensor
 
 import fp8dist
 
-from ..model import Llama
+from ..model import LanguageModel
 from ..optimizer import Optimizer
 
 _HISTORY = "float8_history."
@@ -13,7 +13,7 @@ _HISTORY = "float8_history."
 class TrainingState:
     """These names are part of the checkpoint format. A plain tensor is the same on all ranks."""
 
-    def __init__(self, model: Llama, optimizer: Optimizer) -> None:
+    def __init__(self, model: LanguageModel, optimizer: Optimizer) -> None:
         self.model, self.optimizer = model, optimizer
         self.parameters = dict(model.named_parameters())
 

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+from ..batch import Batch
 from .background import read_ahead
 from .corpus import Corpus
 from .errors import DataError
@@ -67,7 +68,10 @@ class Batches:
         """Distinct samples in all sources together."""
         return sum(self._epoch_sizes)
 
-    def at(self, step: int) -> torch.Tensor:
+    def at(self, step: int) -> Batch:
+        return Batch.from_rows(self.rows_at(step))
+
+    def rows_at(self, step: int) -> torch.Tensor:
         """int64, on the CPU, of shape [global_batch // dp_size, seq_len + 1]."""
         if step < 0:
             raise ValueError(f"Steps count from 0, not {step}")
@@ -82,6 +86,6 @@ class Batches:
                 raise shards.damaged(f"token {out.max()} was never written")
         return torch.from_numpy(batch)
 
-    def prefetch(self, start_step: int) -> Generator[torch.Tensor, None, None]:
+    def prefetch(self, start_step: int) -> Generator[Batch, None, None]:
         """`at(start_step)`, `at(start_step + 1)` and so on without end, read ahead on a thread."""
         return read_ahead(map(self.at, itertools.count(start_step)), depth=2)

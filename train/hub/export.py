@@ -17,9 +17,10 @@ from ..checkpoint.storage import Checkpoint, list_checkpoints
 from ..config import Config
 from ..data import Tokenizer
 from ..errors import UserError
+from ..model import family_of
 from ..run.directory import RunDirectory
 from ..shards import local_shard
-from .pretrained import INDEX_FILE, WEIGHTS_FILE, describe_architecture, read_config, source_rows
+from .pretrained import INDEX_FILE, WEIGHTS_FILE, read_config
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -27,7 +28,7 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def write_model_description(folder: Path, config: Config, tokenizer: Tokenizer) -> None:
     """All of an export but the weights, written when a run starts so that export needs no other source."""
     base = read_config(config.model.init_from) if config.model.init_from else {}
-    description = describe_architecture(config.model.architecture)
+    description = family_of(config.model).export_config(config.model.architecture)
     description["max_position_embeddings"] = max(
         config.training.seq_len, base.get("max_position_embeddings", 0)
     )
@@ -75,7 +76,9 @@ def _weights(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, 
         if key.startswith("model."):
             values = torch.empty(stored.shape, dtype=dtype)
             checkpoint.load_into({key: local_shard(values)})
-            for name, rows in source_rows(key.removeprefix("model."), len(values), shape).items():
+            for name, rows in (
+                family_of(shape).source_rows(key.removeprefix("model."), len(values), shape).items()
+            ):
                 yield name, values[rows]
 
 

@@ -1,13 +1,14 @@
 """A Llama whose norms and activation write straight into the FP8 layer that follows them."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
-from typing import Literal, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -17,9 +18,9 @@ from fp8dist.ops.rope import RotaryStage
 
 from ..architecture import Architecture
 from ..shards import local_shard
+from . import llama_hub
+from .family import ActivationCheckpointing, LanguageModel
 from .rope import rotation_table
-
-ActivationCheckpointing = Literal["none", "feed_forward", "full"]
 
 _CUDNN_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -28,6 +29,11 @@ _CUDNN_FIRST = [
     SDPBackend.MATH,
 ]
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+# This compiler takes recomputed attention for random, even without dropout, and saves an RNG state for it.
+# It puts that behind a DTensor's saved mesh, and then fails on finding the mesh among the saved tensors.
+# Seen in 2.13.0, and in neither 2.11 nor 2.14.1.
+_MISPLACES_RNG_STATE = torch.__version__ >= "2.12" and torch.__version__ < "2.14.1"
 
 
 class Attention(nn.Module):
@@ -121,7 +127,15 @@ class Embedding(nn.Embedding):
         return partial_sum.redistribute(placements=[self.output_layout])
 
 
-class Llama(nn.Module):
+class Llama(LanguageModel):
+    model_types = ("llama", "qwen2")
+    import_config = staticmethod(llama_hub.import_config)
+    export_config = staticmethod(llama_hub.export_config)
+    source_rows = staticmethod(llama_hub.source_rows)
+
+    embedding: Embedding
+    head: CrossEntropyHead
+
     def __init__(
         self,
         shape: Architecture,
@@ -146,7 +160,6 @@ class Llama(nn.Module):
         self.tie_embeddings()
 
     def tie_embeddings(self) -> None:
-        """To be called again after anything that replaces parameters one module at a time."""
         if self.shape.tie_embeddings:
             self.head.weight = cast(nn.Parameter, self.embedding.weight)
 
@@ -156,6 +169,40 @@ class Llama(nn.Module):
         for module in self.modules():
             if isinstance(module, Attention):
                 module.prefer_cudnn = hopper_or_later
+
+    def residual_writers(self) -> list[nn.Module]:
+        return [layer for block in self._blocks() for layer in (block.attention.out, block.feed_forward.down)]
+
+    def compile_blocks(self, is_tensor_parallel: bool) -> None:
+        for block in self._blocks():
+            if is_tensor_parallel and block.activation_checkpointing == "full" and _MISPLACES_RNG_STATE:
+                # With the checkpoint around the graph, the compiler sees no recomputation.
+                block.activation_checkpointing = "none"
+                block.forward = partial(_recomputed, torch.compile(block.forward, fullgraph=True))  # type: ignore[method-assign]
+            else:
+                block.compile(fullgraph=True)
+
+    def plan_tensor_parallel(self, stream: Placement) -> dict[nn.Module, Placement]:
+        """The blocks gather and sum by themselves, in the layout that the embedding gives the stream."""
+        self.embedding.output_layout = stream
+        plan: dict[nn.Module, Placement] = {
+            self.embedding: Shard(0),
+            self.norm: Replicate(),
+            self.head: Shard(0),
+        }
+        for block in self._blocks():
+            attention, feed_forward = block.attention, block.feed_forward
+            plan |= dict.fromkeys((attention.norm, feed_forward.norm), Replicate())
+            plan |= dict.fromkeys((attention.qkv, feed_forward.gate_up), Shard(0))
+            plan |= dict.fromkeys((attention.out, feed_forward.down), Shard(1))
+        return plan
+
+    @staticmethod
+    def split_sizes(shape: Architecture) -> dict[str, int]:
+        return {"model.n_kv_heads": shape.n_kv_heads, "model.ffn_dim": shape.ffn_dim}
+
+    def _blocks(self) -> Iterable[Block]:
+        return cast(Iterable[Block], self.blocks)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """The mean loss in fp32, or the logits if there are no targets."""

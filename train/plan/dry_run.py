@@ -11,7 +11,7 @@ import fp8dist
 from fp8dist.hardware import as_on_h100
 
 from ..config import Config
-from ..model import Llama
+from ..model import LanguageModel
 from ..optimizer import Optimizer
 from ..run.build import build_model, distribute, optimizer_for
 from ..run.layout import Layout, choose_layout
@@ -49,7 +49,7 @@ def measure_step(
         return _measure(model, optimizer_for(model, config), config, layout)
 
 
-def _measure(model: Llama, optimizer: Optimizer, config: Config, layout: Layout) -> StepCost:
+def _measure(model: LanguageModel, optimizer: Optimizer, config: Config, layout: Layout) -> StepCost:
     state = [values for entry in optimizer.state.values() for values in entry.values()]
     weight_bytes, optimizer_bytes = (
         sum(local_values(tensor).nbytes for tensor in tensors) for tensors in (model.parameters(), state)

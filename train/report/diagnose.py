@@ -13,18 +13,21 @@ from fp8dist.quantize import tile_amax
 from fp8dist.recipe import WHOLE
 from fp8dist.tensor import matrix_of
 
-from ..model import Llama
+from ..batch import Batch
+from ..model import LanguageModel
 from ..shards import local_values
 from ..step import compute_gradients
 
 
-def first_fault(model: Llama, tokens: Tensor, micro_batch: int, as_it_ran: AbstractContextManager) -> str:
+def first_fault(
+    model: LanguageModel, batch: Batch, micro_batch: int, as_it_ran: AbstractContextManager
+) -> str:
     """Collective. Runs the batch again, and leaves the model as it was.
 
     Watching the layers takes the compiler and the fusions across layers away, and any fault of theirs with
     them. So if that finds nothing, the batch runs once more with no hooks, under `as_it_ran` as the step did.
     """
-    rerun = _Rerun(model, tokens, micro_batch)
+    rerun = _Rerun(model, batch, micro_batch)
     if place := rerun.first_fault(rerun.watching_layers()):
         return f"it first appears in {place}"
     if place := rerun.first_fault(as_it_ran):
@@ -39,8 +42,8 @@ def first_fault(model: Llama, tokens: Tensor, micro_batch: int, as_it_ran: Abstr
 
 
 class _Rerun:
-    def __init__(self, model: Llama, tokens: Tensor, micro_batch: int) -> None:
-        self.model, self.tokens, self.micro_batch = model, tokens, micro_batch
+    def __init__(self, model: LanguageModel, batch: Batch, micro_batch: int) -> None:
+        self.model, self.batch, self.micro_batch = model, batch, micro_batch
         self.parameters = dict(model.named_parameters())
         self.layers = {
             name: module
@@ -52,12 +55,12 @@ class _Rerun:
         self.places += [f"the {side} of {name}" for name in self.layers for side in ("input", "output")]
         self.places += ["the loss", *(f"the gradient of {name}" for name in reversed(self.parameters))]
         self.position = {place: index for index, place in enumerate(self.places)}
-        self.found = torch.zeros(len(self.places), dtype=torch.int32, device=tokens.device)
+        self.found = torch.zeros(len(self.places), dtype=torch.int32, device=batch.tokens.device)
 
     def first_fault(self, manner: AbstractContextManager) -> str | None:
         history = {name: values.clone() for name, values in fp8dist.history_state_dict(self.model).items()}
         with manner:
-            self._look("the loss", compute_gradients(self.model, self.tokens, self.micro_batch))
+            self._look("the loss", compute_gradients(self.model, self.batch, self.micro_batch))
         for name, parameter in self.parameters.items():
             self._look(f"the weight {name}", parameter)
             if parameter.grad is not None:

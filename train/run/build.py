@@ -2,25 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.checkpoint import checkpoint
 
 import fp8dist
 
 from ..config import Config
 from ..errors import UserError
-from ..model import Block, Llama
+from ..model import LanguageModel, family_of
 from ..optimizer import WEIGHT_DTYPES, Optimizer, build_optimizer
 from ..parallelize import apply_fsdp, apply_tensor_parallel
-
-# This compiler takes recomputed attention for random, even without dropout, and saves an RNG state for it.
-# It puts that behind a DTensor's saved mesh, and then fails on finding the mesh among the saved tensors.
-# Seen in 2.13.0, and in neither 2.11 nor 2.14.1.
-_MISPLACES_RNG_STATE = torch.__version__ >= "2.12" and torch.__version__ < "2.14.1"
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -39,11 +31,11 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(earlier)
 
 
-def build_model(config: Config, device: str = "meta") -> Llama:
+def build_model(config: Config, device: str = "meta") -> LanguageModel:
     """Converted to FP8, and not yet sharded or initialised."""
     float8 = config.float8
     with torch.device(device), _default_dtype(WEIGHT_DTYPES[config.optimizer.name]):
-        model = Llama(
+        model = family_of(config.model).build(
             config.model.architecture,
             activation_checkpointing=config.training.activation_checkpointing,
             save_swiglu_in_fp8=float8.enabled and float8.save_swiglu,
@@ -59,15 +51,18 @@ def build_model(config: Config, device: str = "meta") -> Llama:
 
 
 def distribute(
-    model: Llama, config: Config, mesh: DeviceMesh, device: torch.device, ranks_per_node: int | None = None
+    model: LanguageModel,
+    config: Config,
+    mesh: DeviceMesh,
+    device: torch.device,
+    ranks_per_node: int | None = None,
 ) -> None:
     """Shards the model. One on the meta device then gets storage, uninitialised."""
     parallelism, dtype = config.parallelism, compute_dtype(config, device)
     if mesh["tp"].size() > 1:
         apply_tensor_parallel(model, mesh["tp"], parallelism.sequence_parallel)
     if config.training.compile:
-        for block in model.blocks:
-            _compile(cast(Block, block), is_tensor_parallel=mesh["tp"].size() > 1)
+        model.compile_blocks(is_tensor_parallel=mesh["tp"].size() > 1)
     # On one rank FSDP serves only to compute in another dtype than the weights have.
     if mesh.size() > 1 or dtype != WEIGHT_DTYPES[config.optimizer.name]:
         dp_mesh = mesh["dp_replicate", "dp_shard"] if parallelism.dp_replicate > 1 else mesh["dp_shard"]
@@ -75,23 +70,13 @@ def distribute(
         apply_fsdp(model, dp_mesh, dtype, reduce_dtype, parallelism.reshard_after_forward)
         if config.float8.enabled and config.float8.reduce_scatter and mesh["dp_shard"].size() > 1:
             fp8dist.enable_fp8_reduce_scatter(model, ranks_per_node=ranks_per_node)
-    if model.norm.weight.is_meta:
+    if next(model.parameters()).is_meta:
         model.to_empty(device=device)
         model.tie_embeddings()
     model.use_fastest_attention(device)
 
 
-def _compile(block: Block, is_tensor_parallel: bool) -> None:
-    if is_tensor_parallel and block.activation_checkpointing == "full" and _MISPLACES_RNG_STATE:
-        # With the checkpoint around the graph, the compiler sees no recomputation.
-        block.activation_checkpointing = "none"
-        compiled = torch.compile(block.forward, fullgraph=True)
-        block.forward = partial(checkpoint, compiled, use_reentrant=False, preserve_rng_state=False)  # type: ignore[method-assign]
-    else:
-        block.compile(fullgraph=True)
-
-
-def optimizer_for(model: Llama, config: Config) -> Optimizer:
+def optimizer_for(model: LanguageModel, config: Config) -> Optimizer:
     settings = config.optimizer
     return build_optimizer(
         model,

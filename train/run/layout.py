@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..config import Config
 from ..errors import UserError
+from ..model import family_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def choose_layout(config: Config, ranks: int) -> Layout:
             f"training.global_batch ({training.global_batch}) must be a multiple of "
             f"the {replicate * shard} data-parallel ranks"
         )
-    split_by_tp = {"model.n_kv_heads": model.n_kv_heads, "model.ffn_dim": model.ffn_dim}
+    split_by_tp = family_of(model).split_sizes(model)
     if parallelism.sequence_parallel:
         split_by_tp["training.seq_len"] = training.seq_len
     faults += [

@@ -29,8 +29,10 @@ def corpus(prepared, tmp_path):
 def test_each_epoch_holds_every_sample_once_while_the_ranks_change(corpus):
     rows = []
     for step, size in zip(range(30), itertools.cycle([2, 4, 1])):
-        together = torch.cat([batches(corpus, dp_rank=rank, dp_size=size).at(step) for rank in range(size)])
-        assert torch.equal(together, batches(corpus).at(step))
+        together = torch.cat(
+            [batches(corpus, dp_rank=rank, dp_size=size).rows_at(step) for rank in range(size)]
+        )
+        assert torch.equal(together, batches(corpus).rows_at(step))
         rows += together.tolist()
     tokens = packed_bytes(TEXT)
     expected = [tokens[start : start + 5] for start in range(0, 240, 4)]
@@ -39,17 +41,18 @@ def test_each_epoch_holds_every_sample_once_while_the_ranks_change(corpus):
 
 
 def test_the_seed_orders_training_but_not_validation(corpus):
-    assert not torch.equal(batches(corpus).at(0), batches(corpus, seed=2).at(0))
-    held_out = batches(corpus, split="validation").at(0)
-    assert torch.equal(held_out, batches(corpus, split="validation", seed=2).at(0))
+    assert not torch.equal(batches(corpus).rows_at(0), batches(corpus, seed=2).rows_at(0))
+    held_out = batches(corpus, split="validation").rows_at(0)
+    assert torch.equal(held_out, batches(corpus, split="validation", seed=2).rows_at(0))
     assert all(bytes(row[:4].tolist()).decode() in TEXT[::-1] for row in held_out)
 
 
 def test_prefetch_gives_the_same_batches(corpus):
     loader = batches(corpus)
     for step, batch in zip(range(7, 30), loader.prefetch(7), strict=False):
-        assert batch.dtype == torch.int64
-        assert torch.equal(batch, loader.at(step))
+        assert batch.tokens.dtype == torch.int64
+        assert torch.equal(batch.tokens, loader.rows_at(step)[:, :-1])
+        assert torch.equal(batch.labels, loader.rows_at(step)[:, 1:])
 
 
 def test_sources_mix_by_weight(prepared, tmp_path):
@@ -57,7 +60,7 @@ def test_sources_mix_by_weight(prepared, tmp_path):
         (tmp_path / letter).write_text(letter * 50)
     corpus = prepared(sources=[{"path": str(tmp_path / "a"), "weight": 3}, {"path": str(tmp_path / "b")}])
     for step in (0, 10**12):
-        assert sorted(batches(corpus).at(step)[:, 0].tolist()) == list(b"aaab")
+        assert sorted(batches(corpus).rows_at(step)[:, 0].tolist()) == list(b"aaab")
     with pytest.raises(DataError, match="no validation data"):
         batches(corpus, split="validation")
 

@@ -7,6 +7,7 @@ from torch import nn
 from fp8dist.ops.fusion import fused
 from fp8dist.ops.rope import RotaryStage
 from fp8dist_train.architecture import Architecture
+from fp8dist_train.batch import Batch
 from fp8dist_train.initialize import initialize_weights
 from fp8dist_train.model import Block, Llama, rope
 from fp8dist_train.optimizer import build_optimizer, lr_fraction
@@ -61,7 +62,9 @@ def test_recomputation_and_accumulation_keep_the_gradients(checkpointing, micro_
     plain, other = llama(), llama(activation_checkpointing=checkpointing)
     expected = plain(some_tokens()[:, :-1], some_tokens()[:, 1:])
     expected.backward()
-    torch.testing.assert_close(compute_gradients(other, some_tokens(), micro_batch), expected.detach())
+    torch.testing.assert_close(
+        compute_gradients(other, Batch.from_rows(some_tokens()), micro_batch), expected.detach()
+    )
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (other, plain)))
 
 

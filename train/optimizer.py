@@ -30,28 +30,22 @@ class ClippedAdamW(torch.optim.Optimizer):
     def __init__(self, params: Any, max_grad_norm: float | None = None, **defaults: Any) -> None:
         super().__init__(params, defaults)
         self.max_grad_norm = max_grad_norm
-        self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for parameter in self.parameters:
-            self.state[parameter] = {
-                "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        grads = [local_values(parameter.grad) for parameter in self.parameters]
-        self.grad_norm = total_norm(self.parameters, grads, grads[0].device)
+        parameters = _parameters(self)
+        grads = [None if parameter.grad is None else local_values(parameter.grad) for parameter in parameters]
+        self.grad_norm = total_norm(parameters, grads, parameters[0].device)
         excess = (self.grad_norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
         skip = (~self.grad_norm.isfinite()).float()
         for group in self.param_groups:
             lists = defaultdict(list)
             for parameter in group["params"]:
-                for key, tensor in {
-                    "param": parameter,
-                    "grad": parameter.grad,
-                    **self.state[parameter],
-                }.items():
+                if parameter.grad is None:
+                    continue
+                if not (state := self.state[parameter]):  # It was frozen when the optimizer was built.
+                    state |= _zero_state(parameter, parameter.dtype)
+                for key, tensor in {"param": parameter, "grad": parameter.grad, **state}.items():
                     lists[key].append(local_values(tensor))
             adamw(
                 lists["param"],
@@ -95,7 +89,29 @@ def build_optimizer(
         },
     ]
     kind = ClippedAdamW if name == "adamw" else fp8dist.AdamW
-    return kind(groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+    optimizer = kind(
+        groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm
+    )
+    # Now, not in the first update: a checkpoint loads into it, and the first step shows whether all fits.
+    state = {
+        index: _zero_state(parameter, WEIGHT_DTYPES[name])
+        for index, parameter in enumerate(_parameters(optimizer))
+        if parameter.requires_grad
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return optimizer
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _zero_state(parameter: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+        "exp_avg": torch.zeros_like(parameter, dtype=dtype),
+        "exp_avg_sq": torch.zeros_like(parameter, dtype=dtype),
+    }
 
 
 def lr_fraction(

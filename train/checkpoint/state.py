@@ -23,7 +23,7 @@ class TrainingState:
         tensors = {}
         for name, parameter in self.parameters.items():  # A tied weight appears once here.
             tensors[f"model.{name}"] = weights[name]
-            for key, values in self.optimizer.state[parameter].items():
+            for key, values in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer.{name}.{key}"] = values
         return tensors | {
             _HISTORY + key: values for key, values in fp8dist.history_state_dict(self.model).items()

@@ -95,6 +95,16 @@ class _ShardPlanner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save hides the system's error behind an "unexpected pos".
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause or error from None
+
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
         super().finish(metadata, results)
         # torch 2.11 notes where each chunk went in a copy, and returns the original.
@@ -115,9 +125,8 @@ def write_checkpoint(
         )
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        # torch.save reports a full disk as an "unexpected pos".
         free = shutil.disk_usage(next(parent for parent in folder.parents if parent.exists())).free / 2**30
-        raise UserError(f"Rank {rank} could not write to {folder} ({free:.1f} GiB free): {cause!r}") from None
+        raise UserError(f"Rank {rank} could not write to {folder} ({free:.1f} GiB free): {cause}") from None
     checksums = team.gather(
         {name: (shard.offsets, _values_checksum(shard.values)) for name, shard in shards.items()}
     )

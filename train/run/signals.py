@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM, SIGUSR1 and Ctrl-C set the event. A second Ctrl-C interrupts as usual."""
+    """SIGTERM, SIGUSR1, SIGHUP and Ctrl-C set the event. A second Ctrl-C interrupts as usual."""
     requested = threading.Event()
 
     def request_stop(number: int, _: object) -> None:
@@ -16,7 +16,9 @@ def stop_requests() -> Iterator[threading.Event]:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 
-    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the run outlives its terminal.
+        numbers.append(signal.SIGHUP)
     earlier = {number: signal.signal(number, request_stop) for number in numbers}
     try:
         yield requested

@@ -75,6 +75,16 @@ def test_resuming_twice_is_exact_under_fsdp_and_tp(tmp_path):
     run_on_ranks(4, resume_each_twice, tmp_path, layout, timeout=500)
 
 
+@pytest.mark.parametrize(("inherited", "saved"), [(signal.SIG_DFL, "3"), (signal.SIG_IGN, "6")])
+def test_a_hangup_saves_and_stops_unless_under_nohup(inherited, saved, tmp_path):
+    earlier = signal.signal(signal.SIGHUP, inherited)
+    try:
+        train_until_signal(tiny_config(tmp_path / "run", checkpoint__interval=0), 3, signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    assert saved_steps(tmp_path / "run") == [saved]
+
+
 def test_the_delayed_recipe_resumes_on_another_layout(tmp_path):
     train(tiny_config(tmp_path / "calm", float8__recipe="delayed"))
     run_on_ranks(
@@ -176,7 +186,9 @@ def train_with_rank_1_unable_to_write(config):
     with open_run(config) as (trainer, resumed):
         if dist.get_rank() == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
-        with pytest.raises(RunFailed, match=r"(?s)Step 10 could not be saved.*resumes from step 6"):
+        with pytest.raises(
+            RunFailed, match=r"(?s)Step 10 could not be saved.*File too large.*resumes from step 6"
+        ):
             trainer.train(resumed)
 
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import difflib
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -181,6 +182,17 @@ class WandbConfig(Section):
     """Team or user. Default: that of your login."""
     name: str | None = None
     """Name of the run. Default: the last part of run.dir."""
+    group: str | None = None
+    """Runs of one group are shown together."""
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
+    """Labels of the run, such as ["baseline", "8b"]."""
+
+    @pydantic.model_validator(mode="after")
+    def _wandb_takes_the_project(self) -> Self:
+        """wandb itself would refuse it only once training is under way, and then log nothing."""
+        if self.mode != "disabled" and (len(self.project) > 128 or set(self.project) & set("/\\#?%:")):
+            raise ValueError("project takes at most 128 characters, and none of / \\ # ? % :")
+        return self
 
 
 class ProfileConfig(Section):
@@ -246,17 +258,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """`source` is a TOML file or the name of a shipped config. `overrides` has dotted keys."""
-    shipped = shipped_configs()
-    path = Path(source) if Path(source).is_file() else shipped.get(str(source), Path(source))
-    try:
-        tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the config {source}: {error.strerror}. "
-            f"Give a TOML file, or the name of a shipped config: {', '.join(shipped)}."
-        ) from None
-    except ValueError as error:
-        raise UserError(f"{source} is not valid TOML in UTF-8: {error}") from None
+    tree = _read_extended(source)
     for key, value in (overrides or {}).items():
         *sections, name = key.split(".")
         table = tree
@@ -272,10 +274,55 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         raise UserError(f"The config {source} cannot be used:{faults}") from None
 
 
+def _read_extended(source: str | Path) -> dict[str, Any]:
+    """The settings of `source`, over those of the configs that it extends."""
+    path, tree = _read(source, folder=Path())
+    chain, has_own_dir = [path], "run.dir" in flatten(tree)
+    while (base_name := tree.pop("extends", None)) is not None:
+        if not isinstance(base_name, str) or not base_name:
+            raise UserError(f"{path}: extends takes the name of one config, not {base_name!r}")
+        try:
+            path, base = _read(base_name, folder=path.resolve().parent)
+        except UserError as error:
+            raise UserError(f"{path} extends {base_name}. {error}") from None
+        if any(path.samefile(earlier) for earlier in chain):
+            raise UserError(f"Configs extend each other in a circle: {' -> '.join(map(str, [*chain, path]))}")
+        chain.append(path)
+        tree = _merged(base, tree)
+    # In the folder of its base, an experiment would resume that run and prune its checkpoints.
+    if len(chain) > 1 and not has_own_dir and isinstance(run := tree.setdefault("run", {}), dict):
+        run["dir"] = str(Path(str(run.get("dir", RunConfig().dir))).parent / chain[0].stem)
+    return tree
+
+
+def _read(source: str | Path, folder: Path) -> tuple[Path, dict[str, Any]]:
+    shipped, path = shipped_configs(), folder / os.path.expanduser(source)
+    if not os.path.isfile(path):
+        path = shipped.get(str(source), path)
+    try:
+        return path, tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the config {path}: {error.strerror}. "
+            f"Give a TOML file, or the name of a shipped config: {', '.join(shipped)}."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    """Tables merge key by key. Any other value, a list too, is replaced whole."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
 def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if key in _REMOVED:
         return f"{key}: this setting was removed, as {_REMOVED[key]}. Delete it; a run that had it resumes."
+    if fault["loc"][-1:] == ("extends",):
+        return f"{key}: extends belongs at the top of a config file, before its first [section]"
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         known = [name for name, _ in settings()] + list(Config.model_fields)
         same_name = [name for name in known if name.endswith(f".{fault['loc'][-1]}")]

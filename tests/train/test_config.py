@@ -38,6 +38,28 @@ def test_a_config_saved_on_windows_is_the_same_config(tmp_path):
     assert load_config(path) == load_config("debug")
 
 
+def test_a_config_extends_another_key_by_key(tmp_path):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "base.toml").write_text(
+        "extends = 'debug'\n[run]\ndir = '/shared/base'\n[float8]\nskip = ['a', 'b']\n"
+        "[model.rope_scaling]\nkind = 'linear'\nfactor = 2\n[optimizer]\nlr = 1\n"
+    )
+    child = tmp_path / "sweep" / "long.toml"
+    child.write_text("extends = '../base.toml'\nfloat8.skip = ['c']\nmodel.rope_scaling.factor = 4\n")
+    expected = {"float8.skip": ["c"], "model.rope_scaling.kind": "linear", "model.rope_scaling.factor": 4}
+    expected |= {"optimizer.lr": 1, "training.steps": 3, "run.dir": "/shared/long"}
+    assert load_config(child, {"training.steps": 3}) == load_config("debug", expected)
+
+
+def test_an_extending_config_has_a_run_folder_of_its_own(tmp_path):
+    path = tmp_path / "low-lr.toml"
+    path.write_text("extends = 'debug'")
+    assert load_config(path).run.dir == "runs/low-lr"
+    assert load_config(path, {"run.dir": "given"}).run.dir == "given"
+    path.write_text("extends = 'debug'\nrun.dir = 'runs/debug'")
+    assert load_config(path) == load_config("debug")
+
+
 def test_overrides_take_the_type_of_their_setting(monkeypatch):
     seen = []
     monkeypatch.setattr(session, "train", seen.append)
@@ -70,6 +92,9 @@ def test_overrides_take_the_type_of_their_setting(monkeypatch):
         ("--model.n_kv_heads 3", "n_kv_heads (3) must divide n_heads (4)"),
         ("--parallelism.tp 2", "must equal the number of ranks"),
         ("--parallelism.async_tp true", "parallelism.async_tp: this setting was removed"),
+        ("--extends debug", "extends belongs at the top of a config file"),
+        ('--wandb.tags [""]', "wandb.tags.0: String should have at least 1 character"),
+        ("--wandb.project team/fp8", "project takes at most 128 characters, and none of /"),
         ("--data.path /no/such/corpus.txt", "/no/such/corpus.txt"),
     ],
 )
@@ -86,6 +111,11 @@ def test_bad_settings_are_refused_before_any_work(arguments, message, tmp_path, 
         ("[run]".encode("utf-16"), "UTF-8"),
         (b"[training]\nsteps = true", "training.steps"),
         (b"[parallelism]\nasync_tp = false", "async_tp: this setting was removed.*Delete it"),
+        (b"extends = 'bad.toml'", "circle: .*bad.toml -> .*bad.toml"),
+        (b"extends = 'lama-8b'", "bad.toml extends lama-8b. Cannot read.*llama-8b"),
+        (b"extends = ['debug']", "the name of one config"),
+        (b"extends = 'debug'\nrun = 3", "run: Input should be"),
+        (b"[run]\nextends = 'debug'", "before its first"),
         (b"[optimizer]\nlr = -1\nbeta1 = 2", "optimizer.lr.*\n.*optimizer.beta1"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..config import WandbConfig
 from ..run.record import RunRecord
+from .console import printable
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class WandbLog:
             resume="allow",
             project=self.settings.project,
             entity=self.settings.entity,
-            name=self.settings.name or self.folder.name,
+            name=printable(self.settings.name or self.folder.name),  # wandb prints it.
+            group=self.settings.group,
+            tags=self.settings.tags or None,  # Any list would replace the tags of a resumed run.
             dir=self.folder,
             config=self.record.config,
             allow_val_change=True,

@@ -81,9 +81,17 @@ class Architecture:
     def qkv_dim(self) -> int:
         return (self.n_heads + 2 * self.n_kv_heads) * self.head_dim
 
+    @property
+    def parameter_count(self) -> int:
+        block = self._block_weights + 2 * self.dim + self.qkv_bias * self.qkv_dim
+        tables = 1 if self.tie_embeddings else 2
+        return self.n_layers * block + self.dim + tables * self.dim * self.vocab_size
+
+    @property
+    def _block_weights(self) -> int:
+        return self.dim * (self.qkv_dim + self.n_heads * self.head_dim + 3 * self.ffn_dim)
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, by PaLM's convention: no recomputation, no discount for the causal mask."""
-        attention_dim = self.n_heads * self.head_dim
-        block = self.dim * (self.qkv_dim + attention_dim + 3 * self.ffn_dim)
-        weights = self.n_layers * block + self.dim * self.vocab_size
-        return 6 * weights + 12 * self.n_layers * attention_dim * seq_len
+        weights = self.n_layers * self._block_weights + self.dim * self.vocab_size
+        return 6 * weights + 12 * self.n_layers * self.n_heads * self.head_dim * seq_len

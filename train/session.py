@@ -28,7 +28,9 @@ from .model import LanguageModel
 from .report.console import logging_to
 from .report.reporter import Reporter
 from .run.build import build_model, compute_dtype, distribute, optimizer_for
+from .run.capacity import check_fits
 from .run.directory import RunDirectory
+from .run.environment import hardware, versions
 from .run.job import Job, choose_device, join_job, launched_ranks
 from .run.layout import Layout, choose_layout
 from .run.record import RunRecord
@@ -61,6 +63,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         config = resolve(config)
         layout = choose_layout(config, launched_ranks())
         device = choose_device(config.training.device)
+        check_fits(config, layout, device)
         _configure_torch(config)
         if device.type == "cuda":
             _check_kernels(device)
@@ -77,7 +80,11 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         job = stack.enter_context(join_job(layout, device, timedelta(seconds=config.run.timeout_seconds)))
         stop_signal = stack.enter_context(stop_requests())
         record = RunRecord(
-            id=job.id, config=config.model_dump(mode="json"), data_fingerprint=corpus.fingerprint
+            id=job.id,
+            config=config.model_dump(mode="json"),
+            data_fingerprint=corpus.fingerprint,
+            versions=versions(),
+            hardware=hardware(job),
         )
         stack.callback(run.release)
         earlier = job.team.first(lambda: run.claim(record))

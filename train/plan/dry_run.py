@@ -14,6 +14,7 @@ from ..config import Config
 from ..model import LanguageModel
 from ..optimizer import Optimizer
 from ..run.build import build_model, distribute, optimizer_for
+from ..run.capacity import check_can_be_built, format_bytes
 from ..run.layout import Layout, choose_layout
 from ..shards import local_values
 from ..step import train_step
@@ -98,20 +99,21 @@ def predict(config: Config, ranks: int, ranks_per_node: int) -> StepCost:
 
 def report(config: Config, ranks: int, ranks_per_node: int) -> str:
     layout = choose_layout(config, ranks)
+    check_can_be_built(config)
     without = config.model_copy(update={"float8": config.float8.model_copy(update={"recipe": "none"})})
     variants = {"no FP8": without} | ({config.float8.recipe: config} if config.float8.enabled else {})
     costs = [predict(variant, ranks, ranks_per_node) for variant in variants.values()]
     rows = {
         "Each rank, one step": list(variants),
-        "weights": [_size(cost.weight_bytes) for cost in costs],
-        "optimizer state": [_size(cost.optimizer_bytes) for cost in costs],
-        "peak memory": [_size(cost.peak_bytes) for cost in costs],
-        "  with no health sample": [_size(cost.ordinary_peak_bytes) for cost in costs],
+        "weights": [format_bytes(cost.weight_bytes) for cost in costs],
+        "optimizer state": [format_bytes(cost.optimizer_bytes) for cost in costs],
+        "peak memory": [format_bytes(cost.peak_bytes) for cost in costs],
+        "  with no health sample": [format_bytes(cost.ordinary_peak_bytes) for cost in costs],
     }
     for kind in sorted({kind for cost in costs for kind in cost.calls}):
         rows[f"{kind}: calls"] = [f"{cost.calls[kind]:,}" for cost in costs]
-        rows[f"{kind}: sent"] = [_size(cost.bytes_sent[kind]) for cost in costs]
-    rows["sent in all"] = [_size(cost.bytes_sent.total()) for cost in costs]
+        rows[f"{kind}: sent"] = [format_bytes(cost.bytes_sent[kind]) for cost in costs]
+    rows["sent in all"] = [format_bytes(cost.bytes_sent.total()) for cost in costs]
     parameters = sum(parameter.numel() for parameter in build_model(without).parameters())
     return "\n".join(
         [
@@ -123,8 +125,3 @@ def report(config: Config, ranks: int, ranks_per_node: int) -> str:
             "Leave room for the CUDA context, NCCL's buffers and the allocator's slack.",
         ]
     )
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.2f} {'KMGT'[power - 1]}iB" if power else f"{count} B"

@@ -21,11 +21,15 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def choose_device(setting: str) -> torch.device:
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", "0"))
-    needed, found = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), torch.cuda.device_count()
+    needed, found = max(index + 1, ranks_on_this_node()), torch.cuda.device_count()
     if needed > found:
         raise UserError(
             f"This node runs {needed} rank(s) and has {found} GPU(s). "

@@ -16,11 +16,15 @@ class RunRecord(pydantic.BaseModel):
     """Stays the same across resumes. It is also the id of the wandb run."""
     config: dict[str, Any]
     data_fingerprint: str
+    versions: dict[str, str | None] = {}
+    hardware: dict[str, Any] = {}
+    """Like the versions, of the latest attempt. Release 0.1.0 recorded neither."""
 
     def changes_since(self, earlier: "RunRecord") -> dict[str, str]:
         """Settings that only one release knows are no change."""
         before, after = (
-            flatten(record.config) | {"data fingerprint": record.data_fingerprint}
+            flatten(record.config | record.model_dump(include={"versions", "hardware"}))
+            | {"data fingerprint": record.data_fingerprint}
             for record in (earlier, self)
         )
         return {

@@ -7,15 +7,22 @@ import sys
 import time
 import tomllib
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
+
+from . import session
 from .config import Config, load_config, settings, shipped_configs
 from .data import DataError, prepare
 from .errors import RunFailed, UserError
+from .hub.export import export
 from .hub.resolve import resolve
-from .report.console import logging_to
+from .plan.dry_run import report
+from .report.comparison import comparison_table, read_runs
+from .report.console import logging_to, printable
+from .report.plot import plot
+from .run.environment import fp8dist_version
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -30,21 +37,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.command(options)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except torch.OutOfMemoryError as error:
+        advice = "`fp8dist plan` predicts the peak. Try a smaller training.micro_batch, or more ranks."
+        print(f"fp8dist: {error}\n{advice}", file=sys.stderr)
+        return FAILED
     except (UserError, DataError, OSError) as error:
         if isinstance(error, OSError) and error.errno is None:
             raise
         if int(os.environ.get("LOCAL_RANK", "0")):
             # Usually the node's first rank has the same to say, and the launcher ends us once it has.
             time.sleep(3)
-        print(f"fp8dist: {error}", file=sys.stderr)
+        print(printable(f"fp8dist: {error}"), file=sys.stderr)
         return FAILED if isinstance(error, RunFailed | OSError) else REFUSED
     return 0
 
 
 def _train(options: argparse.Namespace) -> None:
-    from .session import train
-
-    train(options.config)
+    session.train(options.config)
 
 
 def _prepare(options: argparse.Namespace) -> None:
@@ -55,28 +64,29 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    from .plan.dry_run import report
-
     print(report(resolve(options.config), options.ranks, options.ranks_per_node))
 
 
 def _export(options: argparse.Namespace) -> None:
-    from .hub.export import export
-
     step = export(options.run_dir, options.out_dir, options.step, options.dtype)
-    print(f"Exported step {step} to {options.out_dir}")
+    print(printable(f"Exported step {step} to {options.out_dir}"))
 
 
 def _plot(options: argparse.Namespace) -> None:
-    from .report.plot import plot
+    runs = read_runs(options.run_dirs)
+    print(comparison_table(runs), end="\n\n")
+    for path in plot(runs, options.out or runs[0].folder.path / "plots"):
+        print(printable(f"Wrote {path}"))
 
-    for path in plot(options.run_dirs, options.out):
-        print(f"Wrote {path}")
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fp8dist", description="Train a Llama in FP8.")
-    parser.add_argument("--version", action="version", version=f"fp8dist {version('fp8dist')}")
+    parser = _Parser(prog="fp8dist", description="Train a Llama in FP8.")
+    parser.add_argument("--version", action="version", version=f"fp8dist {fp8dist_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Callable, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
@@ -103,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=_positive, help="Default: the latest checkpoint.")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], help="Default: as trained.")
 
-    plot = add("plot", _plot, "Draw loss curves and FP8 health maps as PNG files.")
+    plot = add("plot", _plot, "Compare runs in a table, and draw their losses and FP8 health as PNG files.")
     plot.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
     plot.add_argument("--out", type=Path, metavar="FOLDER", help="Default: plots/ in the first RUN_DIR.")
     return parser

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import matplotlib
 import numpy as np
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ..errors import UserError
-from ..run.directory import RunDirectory
+from .comparison import Rows, Run
 from .json_lines import read_rows
 
-Rows = list[dict[str, Any]]
+# Imported where it is used: the ranks of a job need not all build matplotlib's cache of fonts.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _TENSORS = {"input": "input", "weight": "weight", "grad_output": "output gradient"}
 _MEASURES = {"amax": "amax", "underflow": "underflow", "saturated": "saturation"}
@@ -22,61 +21,68 @@ _SMALLEST_SHARE = 1e-6
 _MOST_LAYER_LABELS = 16
 
 
-def plot(run_dirs: Sequence[Path], out: Path | None = None) -> list[Path]:
-    runs = [RunDirectory(path) for path in run_dirs]
-    names = [run.path.resolve().name for run in runs]
-    if len(set(names)) < len(names):
-        names = [str(run.path) for run in runs]
-    metrics = [read_rows(run.metrics) if run.metrics.is_file() else [] for run in runs]
-    for run, rows in zip(runs, metrics, strict=True):
-        if not rows:
-            raise UserError(f"No steps are logged in {run.metrics}")
-    out = out or runs[0].path / "plots"
+def plot(runs: Sequence[Run], out: Path) -> list[Path]:
+    import matplotlib
+
     out.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"text.usetex": False, "font.size": 9}):
-        figures = {"loss.png": loss_figure(names, metrics)}
-        for number, (run, name) in enumerate(zip(runs, names, strict=True), 1):
-            if run.health.is_file() and (rows := read_rows(run.health)):
-                figures["health.png" if len(runs) == 1 else f"health-{number}.png"] = health_figure(
-                    name, rows
-                )
+        figures = {"loss.png": loss_figure(runs)}
+        for number, run in enumerate(runs, 1):
+            if run.folder.health.is_file() and (rows := read_rows(run.folder.health)):
+                file = "health.png" if len(runs) == 1 else f"health-{number}.png"
+                figures[file] = health_figure(run.name, rows)
         for file, figure in figures.items():
             figure.savefig(out / file, dpi=110)
     return [out / file for file in figures]
 
 
-def _series(rows: Rows, key: str) -> np.ndarray:
-    """Steps and values. A null becomes NaN, which leaves a gap."""
-    return np.array([(row["step"], row[key]) for row in rows if key in row], dtype=float).reshape(-1, 2).T
+def loss_figure(runs: Sequence[Run]) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
-
-def loss_figure(names: Sequence[str], metrics: Sequence[Rows]) -> Figure:
     figure = Figure(figsize=(11, 4), layout="constrained")
     whole, late = figure.subplots(1, 2)
-    lines = []
-    for number, rows in enumerate(metrics):
-        color = f"C{number}"
-        for axes, shown in ((whole, rows), (late, rows[len(rows) // 2 :])):
-            line = axes.plot(*_series(shown, "loss"), color=color, linewidth=1, alpha=0.8, marker=",")[0]
-            axes.plot(*_series(shown, "validation_loss"), "o", color=color, markeredgecolor="black")
-            for row in shown:
-                if "skipped" in row:
-                    axes.axvline(row["step"], color=color, linestyle=":")
-        lines.append(line)
-    validated = any("validation_loss" in row for rows in metrics for row in rows)
+    colors = {run: f"C{number}" for number, run in enumerate(runs)}
+    sound = [run for run in runs if run.diverged_at is None]
+    lines = _draw_losses(whole, colors, start=0)
+    _draw_losses(late, {run: colors[run] for run in sound or runs}, start=0.5)
+    validated = any(run.series("validation_loss").size for run in runs)
     whole.set_title("Training loss" + (" (dots: validation)" if validated else ""))
-    late.set_title("The second half")
+    late.set_title("The second half" + (", without diverged runs" if 0 < len(sound) < len(runs) else ""))
     for axes in (whole, late):
         axes.set(xlabel="step", ylabel="loss")
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         axes.grid(alpha=0.3)
     # A name is plain text. As a label it would vanish if it began with _, and be mathematics between $ signs.
-    for text, name in zip(whole.legend(lines, ["run"] * len(lines)).get_texts(), names, strict=True):
-        text.set(text=name, parse_math=False)
+    for text, run in zip(whole.legend(lines, ["run"] * len(lines)).get_texts(), runs, strict=True):
+        text.set(text=run.name + ("" if run in sound else " (diverged)"), parse_math=False)
     return figure
 
 
-def health_figure(name: str, rows: Rows) -> Figure:
+def _draw_losses(axes: "Axes", colors: dict[Run, str], start: float) -> list["Line2D"]:
+    """From a share of each run's rows on. An exploded loss leaves by the top, and flattens no other curve."""
+    lines, in_view = [], []
+    for run, color in colors.items():
+        rows = run.rows[int(start * len(run.rows)) :]
+        losses, validations = (run.series(key, rows) for key in ("loss", "validation_loss"))
+        lines += axes.plot(*losses, color=color, linewidth=1, alpha=0.8, marker=",")
+        axes.plot(*validations, "o", color=color, markeredgecolor="black")
+        skipped = [row["step"] for row in rows if "skipped" in row]
+        axes.vlines(skipped, 0, 1, color, ":", transform=axes.get_xaxis_transform())
+        ceiling = np.fmax(run.exploded_above, 1.5 * run.losses[0]) if run.losses.size else 0
+        in_view += [values[values <= ceiling] for values in (losses[1], validations[1])]
+    if (values := np.concatenate(in_view)).size:
+        margin = 0.05 * np.ptp(values) or 0.05
+        axes.set_ylim(values.min() - margin, values.max() + margin)
+    return lines
+
+
+def health_figure(name: str, rows: Rows) -> "Figure":
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, MaxNLocator
+
     layers = list(dict.fromkeys(layer for row in rows for layer in row["layers"]))
     steps = [row["step"] for row in rows]
     figure = Figure(figsize=(12, 8), layout="constrained")
@@ -85,7 +91,7 @@ def health_figure(name: str, rows: Rows) -> Figure:
         parse_math=False,
     )
     grid = figure.subplots(len(_MEASURES), len(_TENSORS), sharex=True, sharey=True)
-    colors = matplotlib.colormaps["viridis"].with_extremes(bad="0.9")
+    colors = colormaps["viridis"].with_extremes(bad="0.9")
     for line, (measure, meaning) in zip(grid, _MEASURES.items(), strict=True):
         for axes, (tensor, title) in zip(line, _TENSORS.items(), strict=True):
             cells = [

@@ -8,13 +8,18 @@ import resource
 import subprocess
 import sys
 import threading
+import tomllib
+from pathlib import Path
 
 import matplotlib.image
+import psutil
 import pytest
+import torch
 
 from fp8dist_train.cli import main
 from fp8dist_train.config import load_config
 from fp8dist_train.report import wandb_log
+from fp8dist_train.report.comparison import read_runs
 from fp8dist_train.report.json_lines import StepLog, read_rows
 from fp8dist_train.report.plot import health_figure, loss_figure
 from fp8dist_train.session import train
@@ -43,6 +48,25 @@ def test_metrics(watched):
         assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e12)
     assert losses(watched)[0] == pytest.approx(math.log(257), rel=0.02)
     assert [row["step"] for row in rows(watched) if "validation_loss" in row] == [4, 6]
+
+
+def test_the_record_names_the_software_and_the_hardware(watched):
+    record = json.loads((watched / "run.json").read_text())
+    declared = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]["version"]
+    assert (record["versions"]["fp8dist"], record["versions"]["torch"]) == (declared, torch.__version__)
+    assert record["versions"]["triton"] == pytest.importorskip("triton").__version__
+    hardware = record["hardware"]
+    assert (hardware["device"], hardware["ranks"], hardware["nodes"]) == ("cpu", 1, 1)
+    assert hardware["name"]
+    assert 0 < hardware["memory_gib"] <= round(psutil.virtual_memory().total / 2**30, 1)
+
+
+def test_a_resume_under_another_torch_says_so(tmp_path):
+    train(tiny_config(tmp_path / "run", training__steps=1))
+    path = tmp_path / "run" / "run.json"
+    path.write_text(path.read_text().replace(torch.__version__, "1.0"))
+    train(tiny_config(tmp_path / "run", training__steps=2))
+    assert "versions.torch was '1.0'" in (tmp_path / "run" / "train.log").read_text()
 
 
 def test_watching_a_run_does_not_change_it(watched, tmp_path):
@@ -74,7 +98,7 @@ def test_plots(watched, tmp_path):
     assert main(["plot", str(watched), "--out", str(tmp_path)]) == 0
     for name in ("loss.png", "health.png"):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.05
-    axes = loss_figure([watched.name], [rows(watched)]).axes[0]
+    axes = loss_figure(read_runs([watched])).axes[0]
     assert list(axes.lines[0].get_ydata()) == losses(watched)
     assert [text.get_text() for text in axes.get_legend().get_texts()] == [watched.name]
     samples = read_rows(watched / "health.jsonl")
@@ -162,7 +186,8 @@ def broken_server():
 def test_wandb_stays_on_the_machine_and_continues_one_run(broken_server, tmp_path):
     environment, requests = broken_server
     environment |= {"WANDB_MODE": "online", "WANDB_ERROR_REPORTING": "true"}
-    config = tiny_config(tmp_path / "run", wandb__mode="offline", metrics__health_interval=2)
+    labels = {"wandb__group": "sweep", "wandb__tags": ["fp8", "a, b"]}
+    config = tiny_config(tmp_path / "run", wandb__mode="offline", metrics__health_interval=2, **labels)
     run_on_ranks(1, train_until_signal, config, 2, environment=environment)
     run_on_ranks(1, train, config, environment=environment)
 
@@ -173,6 +198,7 @@ def test_wandb_stays_on_the_machine_and_continues_one_run(broken_server, tmp_pat
     ]
     first, second = (record.run for record in records if record.HasField("run"))
     assert first.run_id == second.run_id
+    assert (second.run_group, list(second.tags)) == ("sweep", ["fp8", "a, b"])
     sent = {item.key: json.loads(item.value_json) for item in second.config.update}
     assert (sent["model"]["vocab_size"], sent["training"]["steps"]) == (257, 6)
     assert wandb_losses(records) == losses(tmp_path / "run")

@@ -1,7 +1,6 @@
 """Sends CPU tensors down fp8dist's CUDA path, and closes the ways round it. Needs TRITON_INTERPRET=1."""
 
 import importlib
-import pkgutil
 import sys
 import warnings
 from collections import Counter
@@ -14,12 +13,14 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from fp8dist import hardware, kernels, matmul, reference
-from fp8dist.operands import Quantized
+from fp8dist.cast import definition, hardware
+from fp8dist.cast.operands import Quantized
+from fp8dist.gemm import matmul
 from fp8dist_train.run import build
 
 from .cuda_product import hopper_scaled_mm, scaling_of
 from .interpreter import correct_interpreter
+from .library_modules import library_modules
 
 
 class LeftTheCudaPath(RuntimeError):
@@ -92,7 +93,7 @@ def _modelled_products(products: Counter[str], hopper_cublas: bool) -> Iterator[
 
 @contextmanager
 def _without_fallbacks() -> Iterator[None]:
-    emulate, quantize = matmul._emulate, reference.quantize
+    emulate, quantize = matmul._emulate, definition.quantize
 
     # An empty tensor leaves a GPU nothing to do either.
     def refuse_product(a: Quantized, b: Quantized, *args: Any, **kwargs: Any) -> Tensor:
@@ -113,8 +114,7 @@ def _without_fallbacks() -> Iterator[None]:
 def cuda_path_on_cpu(hopper_cublas: bool = True) -> Iterator[Calls]:
     calls, compute_dtype = Calls(Counter(), Counter()), build.compute_dtype
     # A module that was first imported inside the block would keep the replacements after it.
-    for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
-        importlib.import_module(module.name)
+    library_modules()
     importlib.import_module("fp8dist_train.session")
     with (
         hardware.as_on_h100(),

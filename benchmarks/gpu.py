@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fp8dist.hardware import why_emulated
+from fp8dist.cast.hardware import why_emulated
 
 from .gpu_jobs import all_jobs
 from .gpu_report import summarize

@@ -6,8 +6,6 @@ python -m benchmarks.sm90 [--shape NAME ...] [SETUP ...]
 import argparse
 import contextlib
 import dataclasses
-import importlib
-import pkgutil
 import re
 import subprocess
 import tempfile
@@ -24,6 +22,7 @@ from fp8dist_train.model.rope import rotation_table
 from .compiled_traffic import LENGTH, SEQUENCES, SHAPES, parse_setup
 from .contenders import build_model
 from .counting import AsOnCuda
+from .library_modules import library_modules
 from .measuring import print_table
 
 
@@ -78,8 +77,7 @@ def compiled_for_sm90(capability: int = 90) -> Iterator[list[Built]]:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from fp8dist import kernels
-    from fp8dist.kernels import launch
+    from fp8dist.cast.kernels import launch
 
     built: list[Built] = []
     driver = types.SimpleNamespace(
@@ -98,9 +96,8 @@ def compiled_for_sm90(capability: int = 90) -> Iterator[list[Built]]:
             built.append(Built(constants.get("LOAD", kernel).fn.__name__, binary))
 
     with contextlib.ExitStack() as patches:
-        for found in pkgutil.iter_modules(kernels.__path__):
-            module = importlib.import_module(f"{kernels.__name__}.{found.name}")
-            if module is not launch and hasattr(module, "launch"):
+        for module in library_modules():
+            if module is not launch and vars(module).get("launch") is launch.launch:
                 patches.enter_context(mock.patch.object(module, "launch", compile_too))
         yield built
 

@@ -1,15 +1,15 @@
 """FP8 training for PyTorch's FSDP2 and tensor parallel."""
 
 from . import ops
-from .accumulate import accumulate_gradients
-from .conversion import convert, describe
-from .distributed.gradients import enable_fp8_reduce_scatter
-from .distributed.plans import ColwiseParallel, PrepareModuleInput, RowwiseParallel
-from .health import record_health
-from .history_state import history_state_dict, load_history_state_dict
-from .inference import freeze
-from .linear import Float8Linear
-from .optimizer import AdamW
+from .layers.linear import Float8Linear
+from .model.accumulate import accumulate_gradients
+from .model.conversion import convert, describe
+from .model.freeze import freeze
+from .model.health import record_health
+from .model.history_state import history_state_dict, load_history_state_dict
+from .optim.adamw import AdamW
+from .parallel.plans import ColwiseParallel, PrepareModuleInput, RowwiseParallel
+from .parallel.reduce_scatter import enable_fp8_reduce_scatter
 from .recipe import RECIPES, Cast, History, Recipe
 from .tensor import Float8Tensor, to_float8
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .distributed.shard import local_shard
-from .dtensors import map_local, waited
-from .matmul import matmul_any_tiles
-from .operands import Producer, Quantized, Target, as_matrix
-from .quantize import dequantize, quantize
+from ._torch.dtensors import map_local, waited
+from ._torch.internals import plain_tangent, tree_leaves, tree_map_only, with_shape
+from .cast.definition import refine_scale
+from .cast.operands import Producer, Quantized, Target, as_matrix
+from .cast.quantize import dequantize, quantize
+from .gemm.matmul import matmul_any_tiles
 from .recipe import WHOLE, Cast, Recipe, Tile, resolve_recipe
-from .reference import refine_scale
-from .torch_internals import plain_tangent, tree_leaves, tree_map_only, with_shape
+from .weights.shard import local_shard
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fp8dist.hardware import why_emulated
+from fp8dist.cast.hardware import why_emulated
 
 settings.register_profile(
     "seeded",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 import fp8dist
-from fp8dist.distributed.grad_norm import total_norm
+from fp8dist.optim.clipping import total_norm
 
 from .shards import local_values
 

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 import fp8dist
-from fp8dist.hardware import NoCompiler
+from fp8dist.cast.hardware import NoCompiler
 
 from .checkpoint.manager import Checkpoints
 from .checkpoint.state import TrainingState

@@ -1,6 +1,6 @@
 """Layers that keep FP8 casts, and the logits, out of memory."""
 
-from .cross_entropy import CrossEntropyHead
+from .loss.head import CrossEntropyHead
 from .norm import RMSNorm
 from .swiglu import SwiGLU
 

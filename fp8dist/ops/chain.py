@@ -12,15 +12,25 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import products
-from ..autograd import save_record, saved_record
-from ..caster import Caster
-from ..opaque import own_kernels
-from ..operands import Flattened, Matrix, Producer, Quantized, Source, Target, as_matrix, shape_of, stored
-from ..products import Backward, Linear, compute_dtype
-from ..quantize import materialize
+from .._torch.internals import with_shape
+from ..cast.opaque import own_kernels
+from ..cast.operands import (
+    Flattened,
+    Matrix,
+    Producer,
+    Quantized,
+    Source,
+    Target,
+    as_matrix,
+    shape_of,
+    stored,
+)
+from ..cast.quantize import materialize
+from ..layers import products
+from ..layers.autograd import save_record, saved_record
+from ..layers.caster import Caster
+from ..layers.products import Backward, Linear, compute_dtype
 from ..tensor import Float8Tensor, matrix_of, plain
-from ..torch_internals import with_shape
 
 
 @dataclass

@@ -6,11 +6,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import reference
-from ..caster import Caster
-from ..dtensors import from_local, local_parameter, partial_where_sharded, placed, summed, to_local, waited
-from ..hardware import uses_kernels
-from ..operands import Matrix, Unscaled, shape_of, stored
+from .._torch.dtensors import (
+    from_local,
+    local_parameter,
+    partial_where_sharded,
+    placed,
+    summed,
+    to_local,
+    waited,
+)
+from ..cast import definition
+from ..cast.hardware import uses_kernels
+from ..cast.operands import Matrix, Unscaled, shape_of, stored
+from ..layers.caster import Caster
 from .chain import Forward, Gradients, Kind, run_chain
 from .producer import ProducerModule
 
@@ -85,15 +93,17 @@ class Normalized(NamedTuple):
 
     def values(self) -> Tensor:
         norm = self.again(self.byproducts())
-        normalized = reference.values(norm.x) * norm.inverse_rms
+        normalized = definition.values(norm.x) * norm.inverse_rms
         return normalized if self.weight is None else normalized * self.weight.float()
 
     def byproducts(self) -> tuple[Tensor | None, ...]:
         if self.inverse_rms is not None:
             return ()
-        x, total = reference.values(self.x), None
+        x, total = definition.values(self.x), None
         if self.total_dtype is not None:
-            total = (x if self.residual is None else x + reference.values(self.residual)).to(self.total_dtype)
+            total = (x if self.residual is None else x + definition.values(self.residual)).to(
+                self.total_dtype
+            )
             x = total.float()
         return total, torch.rsqrt(x.square().mean(1, keepdim=True) + self.eps)
 
@@ -104,25 +114,25 @@ class Normalized(NamedTuple):
         return Normalized(self.x if total is None else total, None, self.weight, self.eps, None, inverse_rms)
 
     def loader(self) -> Any:
-        from ..kernels import norm
+        from . import norm_kernel
 
-        return norm.loader(self)
+        return norm_kernel.loader(self)
 
     def backward(self, gradients: Gradients) -> tuple[Tensor | None]:
         if uses_kernels(stored(self)) and self.shape[1] <= _LONGEST_ROW_IN_BACKWARD:
-            from ..kernels import norm
+            from . import norm_kernel
 
-            found = norm.gradients(self, gradients.value, gradients.residual, *gradients.targets)
+            found = norm_kernel.gradients(self, gradients.value, gradients.residual, *gradients.targets)
             gradients.residual, grad_weight, gradients.value = found
         else:
             gradients.value, grad_weight = self._gradients(
-                reference.values(gradients.value), gradients.residual
+                definition.values(gradients.value), gradients.residual
             )
             gradients.residual = gradients.value
         return (grad_weight,)
 
     def _gradients(self, grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        unit = reference.values(self.x) * self.inverse_rms
+        unit = definition.values(self.x) * self.inverse_rms
         grad_unit = grad if self.weight is None else grad * self.weight.float()
         grad_x = (grad_unit - unit * (grad_unit * unit).mean(1, keepdim=True)) * self.inverse_rms
         if residual_grad is not None:

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from ..caster import Caster
-from ..linear import Float8Linear
+from ..layers.caster import Caster
+from ..layers.linear import Float8Linear
 
 
 class ProducerModule(nn.Module):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..hardware import uses_kernels
-from ..operands import shape_of, stored
+from ..cast import definition
+from ..cast.hardware import uses_kernels
+from ..cast.operands import shape_of, stored
 from .chain import Forward, Gradients, Kind
 
 
@@ -37,11 +37,11 @@ class RotaryStage(NamedTuple):
                 f"{2 * half}, got {rows} rows of {columns}"
             )
         if uses_kernels(stored(flow.value)):
-            from ..kernels import rope
+            from . import rope_kernel
 
-            flow.value = rope.split_and_rotate(flow.value, self.table, self.group)
+            flow.value = rope_kernel.split_and_rotate(flow.value, self.table, self.group)
         else:
-            heads = _by_head(reference.values(flow.value), self.table, int(self.group) + 2)
+            heads = _by_head(definition.values(flow.value), self.table, int(self.group) + 2)
             queries, keys, values = heads.split_with_sizes([self.group, 1, 1], dim=-2)
             parts = _rotated(queries, self.table, 1), _rotated(keys, self.table, 1), values.clone()
             flow.value = tuple(part.to(flow.dtype).flatten(1) for part in parts)
@@ -80,9 +80,9 @@ class RotatedGradient(NamedTuple):
         return self
 
     def loader(self) -> Any:
-        from ..kernels import rope
+        from . import rope_kernel
 
-        return rope.gradient_loader(self)
+        return rope_kernel.gradient_loader(self)
 
 
 def _by_head(matrix: Tensor, table: Tensor, group: int) -> Tensor:

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from .. import reference
-from ..caster import Caster
-from ..dtensors import from_local, summed, to_local, waited
-from ..operands import Matrix, Quantized, Target, shape_of
+from .._torch.dtensors import from_local, summed, to_local, waited
+from ..cast import definition
+from ..cast.operands import Matrix, Quantized, Target, shape_of
+from ..layers.caster import Caster
 from ..recipe import E4M3, ROW_BLOCK
 from .chain import Forward, Gradients, Kind, run_chain
 from .producer import ProducerModule
@@ -76,15 +76,15 @@ class Gated(NamedTuple):
         return F.silu(gate) * up
 
     def byproducts(self) -> tuple[Quantized, ...]:
-        return (reference.quantize(reference.values(self.pairs), self.kept),) if self.kept else ()
+        return (definition.quantize(definition.values(self.pairs), self.kept),) if self.kept else ()
 
     def again(self, byproducts: tuple[Quantized, ...]) -> "Gated":
         return Gated(self.pairs)
 
     def loader(self) -> Any:
-        from ..kernels import swiglu
+        from . import swiglu_kernel
 
-        return swiglu.loader(self)
+        return swiglu_kernel.loader(self)
 
     def backward(self, gradients: Gradients) -> tuple[()]:
         gradients.value = GatedGradient(self.pairs, gradients.value, gradients.recast_input)
@@ -103,25 +103,25 @@ class GatedGradient(NamedTuple):
         return shape_of(self.pairs)
 
     def values(self) -> Tensor:
-        (gate, up), grad = _gate_and_up(self.pairs), reference.values(self.grad)
+        (gate, up), grad = _gate_and_up(self.pairs), definition.values(self.grad)
         sigmoid = gate.sigmoid()
         silu = gate * sigmoid
         return torch.stack([grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu], 2).flatten(1)
 
     def byproducts(self) -> tuple[Quantized, ...]:
-        return (reference.quantize(Gated(self.pairs).values().t(), self.hidden),) if self.hidden else ()
+        return (definition.quantize(Gated(self.pairs).values().t(), self.hidden),) if self.hidden else ()
 
     def again(self, byproducts: tuple[Quantized, ...]) -> "GatedGradient":
         return GatedGradient(self.pairs, self.grad)
 
     def loader(self) -> Any:
-        from ..kernels import swiglu
+        from . import swiglu_kernel
 
-        return swiglu.gradient_loader(self)
+        return swiglu_kernel.gradient_loader(self)
 
 
 def _gate_and_up(pairs: Matrix) -> tuple[Tensor, Tensor]:
-    values = reference.values(pairs)
+    values = definition.values(pairs)
     # Unit strides: silu of a strided view is several times slower on a CPU.
     return values[:, 0::2].contiguous(), values[:, 1::2]
 

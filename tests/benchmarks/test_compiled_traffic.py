@@ -13,7 +13,7 @@ if torch.version.cuda is None:
 from benchmarks.compiled_traffic import PEER, count
 from benchmarks.launches import launches
 from benchmarks.offline_inductor import compile_for_h100
-from fp8dist.quantize import row_major
+from fp8dist.cast.quantize import row_major
 
 pytestmark = needs_triton
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import fp8dist
-from fp8dist.operands import Target
-from fp8dist.quantize import dequantize, quantize
+from fp8dist.cast.operands import Target
+from fp8dist.cast.quantize import dequantize, quantize
 from fp8dist.recipe import E4M3, ROW, WHOLE
 from tests.library.triton_tools import needs_triton
 

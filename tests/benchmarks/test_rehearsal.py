@@ -10,9 +10,9 @@ import torch
 
 import fp8dist
 from benchmarks.cuda_path import LeftTheCudaPath, cuda_path_on_cpu
-from fp8dist.matmul import matmul
-from fp8dist.operands import Target
-from fp8dist.quantize import quantize
+from fp8dist.cast.operands import Target
+from fp8dist.cast.quantize import quantize
+from fp8dist.gemm.matmul import matmul
 from fp8dist.recipe import E4M3, E5M2, ROW
 from tests.library.triton_tools import interpret, needs_triton, reference
 from tests.ranks import run_on_ranks

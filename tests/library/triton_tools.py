@@ -36,13 +36,13 @@ def interpret(function, *args):
 
 
 def reference():
-    return mock.patch("fp8dist.hardware._runs_triton", return_value=False)
+    return mock.patch("fp8dist.cast.hardware._runs_triton", return_value=False)
 
 
 def _start_interpreter():
-    import fp8dist.hardware
+    import fp8dist.cast.hardware
 
-    fp8dist.hardware._runs_triton = functools.cache(lambda device: True)
+    fp8dist.cast.hardware._runs_triton = functools.cache(lambda device: True)
     torch.set_num_threads(1)
     correct_interpreter()
 

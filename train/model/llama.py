@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.ops import CrossEntropyHead, RMSNorm, SwiGLU
-from fp8dist.ops.fusion import AddAndNorm, fused, is_plain
 from fp8dist.ops.rope import RotaryStage
+from fp8dist.parallel.fusion import AddAndNorm, fused, is_plain
 
 from ..architecture import Architecture
 from ..shards import local_shard

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fp8dist
-from fp8dist.hardware import as_on_h100
+from fp8dist.cast.hardware import as_on_h100
 
 from ..config import Config
 from ..model import LanguageModel

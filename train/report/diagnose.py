@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import fp8dist
-from fp8dist.quantize import tile_amax
+from fp8dist.cast.quantize import tile_amax
 from fp8dist.recipe import WHOLE
 from fp8dist.tensor import matrix_of
 

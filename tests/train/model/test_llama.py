@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fp8dist.ops.fusion import fused
 from fp8dist.ops.rope import RotaryStage
+from fp8dist.parallel.fusion import fused
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.batch import Batch
 from fp8dist_train.initialize import initialize_weights

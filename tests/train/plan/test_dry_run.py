@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fp8dist
-from fp8dist.health import Health
+from fp8dist.model.health import Health
 from fp8dist_train.cli import main
 from fp8dist_train.config import load_config
 from fp8dist_train.hub.resolve import resolve

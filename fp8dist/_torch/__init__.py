@@ -1,0 +1,1 @@
+"""Every private name of PyTorch that fp8dist uses or overrides."""

@@ -1,0 +1,73 @@
+"""Applies a layer's recipe to its operands."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..cast.opaque import own_kernels
+from ..cast.operands import Casts, Quantized, Source, Target
+from ..cast.quantize import casts_of, quantize
+from ..recipe import WHOLE, Recipe, Role
+from ..scaling.history import GRAD_OUTPUT, INPUT, AmaxHistory, delayed_casts
+
+Probe = Callable[[Role, Source, Quantized], None]
+
+
+class Caster(NamedTuple):
+    """A layer's recipe and state for one call. A tuple, so that it can enter a compiled graph."""
+
+    recipe: Recipe
+    # In a compiled graph, the history's handle.
+    history: AmaxHistory | Tensor | None = None
+    records_history: bool = False
+    static_input_scale: Tensor | None = None
+    probe: Probe | None = None
+
+    def input(self, source: Source) -> tuple[Quantized, tuple[Any, ...]]:
+        """The cast, and the source's by-products."""
+        cast = self.recipe.input
+        if self.static_input_scale is not None:
+            casts = casts_of(source, Target(cast.dtype, WHOLE, self.static_input_scale), None)
+        else:
+            casts = self._both_ways(INPUT, source, Target(cast.dtype, cast.tile), None)
+        assert casts.straight is not None
+        return self._probed("input", source, casts.straight), casts.byproducts
+
+    def weight(self, source: Source) -> Quantized:
+        cast = self.recipe.weight
+        return self._probed("weight", source, quantize(source, Target(cast.dtype, cast.tile)))
+
+    def gradient_target(self, fold: Tensor | None = None) -> Target:
+        return Target(self.recipe.grad_output.dtype, self.recipe.grad_output.tile, fold=fold)
+
+    def gradient(self, source: Source, straight: Target | None, flipped: Target | None) -> Casts:
+        """The output gradient for the input's gradient, and transposed for the weight's."""
+        if isinstance(source, Quantized):
+            return casts_of(source, straight, flipped and flipped._replace(from_straight=False))
+        casts = self._both_ways(GRAD_OUTPUT, source, straight, flipped)
+        if self.probe is not None and (either := casts.straight or (casts.flipped and casts.flipped.t())):
+            # The cast with no fold is the one that stands for the gradient itself.
+            if (straight or flipped).fold is not None:  # type: ignore[union-attr]
+                either = quantize(source, self.gradient_target())
+            self.probe("grad_output", source, either)
+        return casts
+
+    def _both_ways(self, row: int, source: Source, straight: Target | None, flipped: Target | None) -> Casts:
+        target = straight or flipped
+        if self.history is None or target is None:
+            return casts_of(source, straight, flipped)
+        if any(t is not None and t.fold is not None for t in (straight, flipped)):
+            # The history knows the unfolded tensor's range, so that is cast first.
+            unfolded, _, byproducts = self._both_ways(row, source, target._replace(fold=None), None)
+            assert unfolded is not None
+            return casts_of(unfolded, straight, flipped)._replace(byproducts=byproducts)
+        if isinstance(self.history, AmaxHistory):
+            return self.history.quantize(row, source, straight, flipped, self.records_history)
+        with own_kernels():
+            return delayed_casts(source, self.history, row, straight, flipped, self.records_history)
+
+    def _probed(self, role: Role, source: Source, result: Quantized) -> Quantized:
+        if self.probe is not None:
+            self.probe(role, source, result)
+        return result

@@ -1,0 +1,1 @@
+"""What a user calls on a whole model."""

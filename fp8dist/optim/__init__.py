@@ -1,0 +1,1 @@
+"""AdamW, and the clipping that any optimizer can share."""

@@ -1,0 +1,1 @@
+"""Activations and gradients between ranks, in FP8."""

@@ -1,0 +1,1 @@
+"""Amaxes across ranks and across steps."""

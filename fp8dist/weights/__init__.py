@@ -1,0 +1,1 @@
+"""A weight's life under FSDP: shard, scale, cast, gather, hold, drop."""

@@ -117,9 +117,9 @@ class AdamW(torch.optim.Optimizer):
             else:
                 apply_update = update.apply_update
             moments = [local_shard(self.state[shard.parameter][name]) for name in _MOMENTS]
-            update = Update(factors, step_key, shard.key, beta1, beta2, float(group["eps"]))
+            settings = Update(factors, step_key, shard.key, beta1, beta2, float(group["eps"]))
             weight = shard.weight.contiguous()
-            apply_update(weight, shard.grad.contiguous(), moments[0], moments[1], update)
+            apply_update(weight, shard.grad.contiguous(), moments[0], moments[1], settings)
             if not shard.weight.is_contiguous():
                 shard.weight.copy_(weight)
         # Autograd does not see a kernel's writes, and must refuse a graph that saved the old weights.

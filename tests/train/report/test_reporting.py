@@ -12,7 +12,6 @@ import tomllib
 from pathlib import Path
 
 import matplotlib.image
-import psutil
 import pytest
 import torch
 
@@ -58,7 +57,8 @@ def test_the_record_names_the_software_and_the_hardware(watched):
     hardware = record["hardware"]
     assert (hardware["device"], hardware["ranks"], hardware["nodes"]) == ("cpu", 1, 1)
     assert hardware["name"]
-    assert 0 < hardware["memory_gib"] <= round(psutil.virtual_memory().total / 2**30, 1)
+    installed = pytest.importorskip("psutil").virtual_memory().total
+    assert 0 < hardware["memory_gib"] <= round(installed / 2**30, 1)
 
 
 def test_a_resume_under_another_torch_says_so(tmp_path):

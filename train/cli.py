@@ -23,11 +23,13 @@ from .report.comparison import comparison_table, read_runs
 from .report.console import logging_to, printable
 from .report.plot import plot
 from .run.environment import fp8dist_version
+from .run.retry import Diverged
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     options, unknown = _parser().parse_known_args(arguments)
     try:
         if "config" in options:
@@ -47,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if int(os.environ.get("LOCAL_RANK", "0")):
             # Usually the node's first rank has the same to say, and the launcher ends us once it has.
             time.sleep(3)
-        print(printable(f"fp8dist: {error}"), file=sys.stderr)
+        message = error.with_command(arguments[1:]) if isinstance(error, Diverged) else error
+        print(printable(f"fp8dist: {message}"), file=sys.stderr)
         return FAILED if isinstance(error, RunFailed | OSError) else REFUSED
     return 0
 

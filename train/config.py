@@ -41,6 +41,8 @@ class Section(pydantic.BaseModel):
 class RunConfig(Section):
     dir: str = Field(default="runs/default", min_length=1)
     """Folder for checkpoints and metrics, on a file system that all ranks share. A run found here resumes."""
+    start_from: str = ""
+    """A checkpoint's folder to go on from, in a new run.dir. Data, schedule and RoPE may change."""
     allow_data_change: bool = False
     """Resume although the data, seed, batch or sequence length changed. Samples may repeat or be missed."""
     timeout_seconds: PositiveInt = 900
@@ -79,7 +81,7 @@ class TrainingConfig(Section):
     loss_chunk_tokens: PositiveInt = 4096
     """Tokens whose logits exist at one time."""
     max_skipped_steps: PositiveInt = 5
-    """Stop after this many steps in a row with a non-finite loss or gradient."""
+    """Stop after this many steps in a row with a non-finite loss or gradient, or an exploded loss."""
     deterministic: bool = False
     """Use repeatable GPU kernels only. Slower, and needed on a GPU for a resume to match bit for bit."""
 
@@ -154,7 +156,7 @@ class CheckpointConfig(Section):
     interval: NonNegativeInt = 500
     """Steps between checkpoints. With 0, only the last step and a stop signal save."""
     keep: NonNegativeInt = 3
-    """How many of the latest checkpoints stay; 0 keeps all."""
+    """How many of the latest checkpoints stay, beside the last known to be good; 0 keeps all."""
 
 
 class ValidationConfig(Section):
@@ -204,6 +206,14 @@ class ProfileConfig(Section):
     """The ranks that write them."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The dotted keys that were set, by where. Two configs with the same values are equal all the same."""
+
+    in_files: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    as_overrides: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
 class Config(Section):
     run: RunConfig = Field(default_factory=RunConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -217,6 +227,12 @@ class Config(Section):
     metrics: MetricsConfig = Field(default_factory=MetricsConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
+
+    _given: Given = Given()
+
+    @property
+    def given(self) -> Given:
+        return self._given
 
     def samples_health(self, step: int) -> bool:
         interval = self.metrics.health_interval if self.float8.enabled else 0
@@ -259,6 +275,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """`source` is a TOML file or the name of a shipped config. `overrides` has dotted keys."""
     tree = _read_extended(source)
+    given = Given(frozenset(flatten(tree)), frozenset(flatten(overrides or {})))
     for key, value in (overrides or {}).items():
         *sections, name = key.split(".")
         table = tree
@@ -268,10 +285,12 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
                 raise UserError(f"Cannot set {key}: {section} is not a table in {source}")
         table[name] = value
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except pydantic.ValidationError as error:
         faults = "".join(f"\n  {_explain(fault)}" for fault in error.errors())
         raise UserError(f"The config {source} cannot be used:{faults}") from None
+    config._given = given
+    return config
 
 
 def _read_extended(source: str | Path) -> dict[str, Any]:

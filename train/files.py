@@ -1,6 +1,7 @@
 """Writes that survive a kill or a power cut."""
 
 import os
+import shutil
 from pathlib import Path
 
 
@@ -17,6 +18,15 @@ def rename_durably(source: Path, target: Path) -> None:
     sync(source)
     source.replace(target)
     sync(target.parent)
+
+
+def copy_durably(source: Path, target: Path) -> None:
+    """A folder, with all that is in it."""
+    target.mkdir()
+    for path in source.iterdir():
+        (copy_durably if path.is_dir() else shutil.copyfile)(path, target / path.name)
+        sync(target / path.name)
+    sync(target)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Literal
 
 import torch
@@ -15,20 +14,22 @@ import fp8dist
 from fp8dist.cast.hardware import NoCompiler
 
 from .checkpoint.manager import Checkpoints
+from .checkpoint.source import Source, check_start, find_source
 from .checkpoint.state import TrainingState
-from .checkpoint.storage import list_checkpoints
 from .config import Config
 from .data import Batches, Corpus, prepare
 from .errors import UserError
-from .hub.export import write_model_description
-from .hub.pretrained import load_pretrained, weight_files
-from .hub.resolve import resolve
+from .hub.description import Description
+from .hub.pretrained import load_pretrained, weights_digest
+from .hub.resolve import check_same_origin, describe_settings, resolve
 from .initialize import initialize_weights
 from .model import LanguageModel
 from .report.console import logging_to
+from .report.json_lines import StepLog, read_rows
 from .report.reporter import Reporter
 from .run.build import build_model, compute_dtype, distribute, optimizer_for
 from .run.capacity import check_fits
+from .run.continuation import check_resumes, check_same_model
 from .run.directory import RunDirectory
 from .run.environment import hardware, versions
 from .run.job import Job, choose_device, join_job, launched_ranks
@@ -60,7 +61,8 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
     rank = int(os.environ.get("RANK", "0"))
     with ExitStack() as stack:
         stack.enter_context(logging_to(None, rank))
-        config = resolve(config)
+        asked, config = config, resolve(config)
+        source = _checked_source(config)
         layout = choose_layout(config, launched_ranks())
         device = choose_device(config.training.device)
         check_fits(config, layout, device)
@@ -72,8 +74,10 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
 
         # These may take hours, so they come before the process group and its time-outs.
         corpus = prepare(config.data)
-        if config.model.init_from and not list_checkpoints(run.checkpoints):
-            weight_files(config.model.init_from)
+        description = Description(config, corpus.tokenizer, source.description if source else None)
+        pretrained_digest = source.record.pretrained_digest if source else ""
+        if config.model.init_from and not source:
+            pretrained_digest = weights_digest(config.model.init_from)
         batches = _batches(config, corpus, layout, rank, "train")
         validation = _batches(config, corpus, layout, rank, "validation") if corpus.has_validation else None
 
@@ -85,23 +89,30 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
             data_fingerprint=corpus.fingerprint,
             versions=versions(),
             hardware=hardware(job),
+            started_from=source.started_from if source else "",
+            pretrained_digest=pretrained_digest,
         )
         stack.callback(run.release)
-        earlier = job.team.first(lambda: run.claim(record))
-        record.id = earlier.id if earlier else record.id
+        if earlier := job.team.first(run.claim):
+            check_resumes(config, record, earlier, run.path)
+            record.id = earlier.id
         job.team.first(lambda: run.announce(job.id))
         job.team.each(lambda: run.check_shared(job.id, min(90, config.run.timeout_seconds / 2)))
         stack.enter_context(logging_to(run.log, rank))
         _log_summary(config, job, model)
+        if config.model.init_from:
+            logger.info("%s", describe_settings(asked, config))
 
         distribute(model, config, job.mesh, device)
         optimizer = optimizer_for(model, config)
         state = TrainingState(model, optimizer)
-        checkpoints = Checkpoints(run.checkpoints, config.checkpoint.keep, job, state, record)
-        step = checkpoints.resume()
+        checkpoints = Checkpoints(config, job, state, record)
+        progress = checkpoints.resume(source.start if source else None)
+        step = checkpoints.saved_step
         if step:
-            changes = record.changes_since(earlier).values() if earlier else ()
-            logger.info("%s", "\n  ".join([f"Resumed from step {step}", *changes]))
+            verb = f"Started from {config.run.start_from} at" if checkpoints.start else "Resumed from"
+            changes = record.changes_since(source.record).values() if source else ()
+            logger.info("%s", "\n  ".join([f"{verb} step {step}", *changes]))
         elif config.model.init_from:
             job.team.each(lambda: load_pretrained(model, config.model.init_from))
         else:
@@ -111,15 +122,41 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
 
         def start_reporting() -> None:
             nonlocal reporter
-            run.describe(record, partial(write_model_description, config=config, tokenizer=corpus.tokenizer))
-            reporter = stack.enter_context(Reporter(config, run, record, device, layout.ranks, step))
+            if checkpoints.start or not step:
+                _set_logs_aside(run, step)
+            run.describe(record, description.write)
+            reporter = stack.enter_context(
+                Reporter(config, run, record, device, layout.ranks, step, progress.token_offset)
+            )
             logger.info("Ready after %.1f s", time.perf_counter() - began)
 
         if step < config.training.steps:
             job.team.first(start_reporting)
         lag = 1 if device.type == "cuda" else 0
-        parts = (model, optimizer, batches, validation, checkpoints, reporter, stop_signal, lag)
+        parts = (model, optimizer, batches, validation, checkpoints, progress, reporter, stop_signal, lag)
         yield Trainer(config, job, run, *parts), step
+
+
+def _checked_source(config: Config) -> Source | None:
+    if source := find_source(config):
+        check_start(config, source)
+        check_same_model(config, source.record, source.folder, is_new_run=source.start is not None)
+        check_same_origin(config, source)
+    return source
+
+
+def _set_logs_aside(run: RunDirectory, step: int) -> None:
+    """Of an attempt that ended before its first checkpoint."""
+    if run.metrics.exists() and (rows := read_rows(run.metrics)):
+        logger.warning(
+            "%s has metrics up to step %d, but no checkpoint. Training starts again at step %d, "
+            "and those metrics move to metrics.superseded.",
+            run.path,
+            rows[-1]["step"],
+            step + 1,
+        )
+        for path in (run.metrics, run.health):
+            StepLog(path, resumed_step=0).close()
 
 
 def _configure_torch(config: Config) -> None:

@@ -35,7 +35,10 @@ def tiny_settings(run_dir, **overrides):
         "data.path": TEXT,
         "data.cache_dir": str(Path(run_dir).parent / "tokens"),
     }
-    return TINY | data | {key.replace("__", "."): value for key, value in overrides.items()}
+    tiny = TINY
+    if "model__init_from" in overrides:
+        tiny = {key: value for key, value in TINY.items() if not key.startswith("model.")}
+    return tiny | data | {key.replace("__", "."): value for key, value in overrides.items()}
 
 
 def tiny_config(run_dir, **overrides):
@@ -60,6 +63,14 @@ def saved_steps(run_dir):
     return sorted(
         path.name.removeprefix("step-").lstrip("0") for path in Path(run_dir, "checkpoints").iterdir()
     )
+
+
+def checkpoint_of(run_dir, step):
+    return str(Path(run_dir, "checkpoints", f"step-{step:08}"))
+
+
+def log_of(run_dir):
+    return Path(run_dir, "train.log").read_text()
 
 
 def train_all(configs):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp8dist_train.errors import RunFailed
-from fp8dist_train.session import open_run
+from fp8dist_train.session import open_run, train
 from fp8dist_train.shards import local_values
 from tests.ranks import run_on_ranks
 
@@ -23,7 +23,8 @@ def poison(trainer, steps, layer, backward=False):
         factor = math.inf if armed[-1] and trainer.job.rank == trainer.job.layout.ranks - 1 else 1
         if not backward:
             return output * factor
-        output.register_hook(lambda grad: grad * factor)
+        if output.requires_grad:
+            output.register_hook(lambda grad: grad * factor)
 
     trainer.model.get_submodule(layer).register_forward_hook(spoil)
 
@@ -79,6 +80,19 @@ def test_several_in_a_row_stop_the_run_and_spare_the_last_good_checkpoint(lag, t
     assert saved_steps(tmp_path / "run") == ["2"]
 
 
+def test_a_run_whose_last_step_is_skipped_fails_and_loses_no_update(tmp_path):
+    train(tiny_config(tmp_path / "calm"))
+    config = tiny_config(tmp_path / "run", checkpoint__keep=1)
+    with open_run(config) as (trainer, _):
+        poison(trainer, [6], "blocks.0.attention.out")
+        with pytest.raises(RunFailed, match=r"(?s)Step 6 was skipped.*resumes from step 5.*back to step 4"):
+            trainer.train(0)
+    assert saved_steps(tmp_path / "run") == ["4", "5"]
+    train(config)
+    assert losses(tmp_path / "run") == losses(tmp_path / "calm")
+    assert saved_steps(tmp_path / "run") == ["6"]
+
+
 def diagnosis_of_step_3(run_dir, prepare, **options):
     """`prepare` gets the model, and a function that spoils a tensor whenever the batch is that of step 3."""
     with open_run(tiny_config(run_dir, training__steps=4, **options)) as (trainer, _):
@@ -112,7 +126,8 @@ def test_a_fault_that_hooks_would_hide_is_not_called_transient(health_interval, 
         layer = model.blocks[0].attention.out
 
         def fault(_, __, output):
-            if not layer._forward_hooks and (layer.probe is not None) == bool(health_interval):
+            is_as_it_ran = not layer._forward_hooks and (layer.probe is not None) == bool(health_interval)
+            if is_as_it_ran and output.requires_grad:
                 output.register_hook(spoil)
 
         model.blocks[0].register_forward_hook(fault)

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from ..errors import UserError
 from ..files import write_atomically
+from ..run.continuation import Progress
 from ..run.job import Team
 from ..run.record import RunRecord
 from ..shards import LocalShard
@@ -49,9 +50,13 @@ class StoredTensor(pydantic.BaseModel):
     chunks: list[Chunk]
 
 
-class Contents(pydantic.BaseModel):
+class Header(pydantic.BaseModel):
     step: int
     run: RunRecord
+    progress: Progress = Progress()
+
+
+class Contents(Header):
     tensors: dict[str, StoredTensor]
 
 
@@ -113,9 +118,7 @@ class _Writer(dcp.FileSystemWriter):
         }
 
 
-def write_checkpoint(
-    folder: Path, shards: Mapping[str, LocalShard], step: int, run: RunRecord, team: Team
-) -> None:
+def write_checkpoint(folder: Path, shards: Mapping[str, LocalShard], header: Header, team: Team) -> None:
     """Collective. `shards` are on the CPU, and no two ranks pass the same one."""
     # Without copy-ahead the writer leaves CUDA alone, and this is not the thread that chose the device.
     writer = _Writer(folder, per_thread_copy_ahead=0)
@@ -130,10 +133,10 @@ def write_checkpoint(
     checksums = team.gather(
         {name: (shard.offsets, _values_checksum(shard.values)) for name, shard in shards.items()}
     )
-    team.first(lambda: _write_manifest(folder, metadata, checksums, step, run))
+    team.first(lambda: _write_manifest(folder, metadata, checksums, header))
 
 
-def _write_manifest(folder: Path, metadata: Any, checksums: list[dict], step: int, run: RunRecord) -> None:
+def _write_manifest(folder: Path, metadata: Any, checksums: list[dict], header: Header) -> None:
     crc_of = {(name, offsets): crc for of_rank in checksums for name, (offsets, crc) in of_rank.items()}
     tensors, file_sizes = {}, {path.name: path.stat().st_size for path in folder.iterdir()}
     for name, entry in metadata.state_dict_metadata.items():
@@ -156,7 +159,7 @@ def _write_manifest(folder: Path, metadata: Any, checksums: list[dict], step: in
             )
         dtype = str(entry.properties.dtype).removeprefix("torch.")
         tensors[name] = StoredTensor(shape=entry.size, dtype=dtype, chunks=chunks)
-    contents = Contents(step=step, run=run, tensors=tensors).model_dump(mode="json")
+    contents = Contents(**dict(header), tensors=tensors).model_dump(mode="json")
     manifest = {"format_version": FORMAT_VERSION, "crc32": _json_checksum(contents), "contents": contents}
     write_atomically(folder / MANIFEST, json.dumps(manifest).encode())
 
@@ -179,6 +182,7 @@ class Checkpoint:
         except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
             raise self._damaged(f"{MANIFEST}: {error}") from None
         self.step, self.run, self.tensors = contents.step, contents.run, contents.tensors
+        self.progress = contents.progress
 
     def _damaged(self, reason: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"The checkpoint {self.folder} is damaged ({reason})")

@@ -7,37 +7,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import pydantic
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..architecture import Architecture
 from ..checkpoint.storage import Checkpoint, list_checkpoints
-from ..config import Config
-from ..data import Tokenizer
 from ..errors import UserError
 from ..model import family_of
 from ..run.directory import RunDirectory
 from ..shards import local_shard
-from .pretrained import INDEX_FILE, WEIGHTS_FILE, read_config
-
-_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-
-
-def write_model_description(folder: Path, config: Config, tokenizer: Tokenizer) -> None:
-    """All of an export but the weights, written when a run starts so that export needs no other source."""
-    base = read_config(config.model.init_from) if config.model.init_from else {}
-    description = family_of(config.model).export_config(config.model.architecture)
-    description["max_position_embeddings"] = max(
-        config.training.seq_len, base.get("max_position_embeddings", 0)
-    )
-    if config.data.tokenizer == config.model.init_from:
-        description |= {key: base.get(key) for key in _TOKEN_KEYS}
-    else:
-        description |= dict(zip(_TOKEN_KEYS, (tokenizer.bos_id, tokenizer.eos_id, None), strict=True))
-    tokenizer.save(folder)
-    (folder / "config.json").write_text(json.dumps(description, indent=2))
+from .pretrained import INDEX_FILE, WEIGHTS_FILE
+from .resolve import architecture_of
 
 
 def export(
@@ -71,7 +51,7 @@ def export(
 
 
 def _weights(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    shape = pydantic.TypeAdapter(Architecture).validate_python(checkpoint.run.config["model"])
+    shape = architecture_of(checkpoint.run)
     for key, stored in checkpoint.tensors.items():
         if key.startswith("model."):
             values = torch.empty(stored.shape, dtype=dtype)

@@ -1,10 +1,13 @@
 """Reading a Hugging Face model: its config, and the part of its weights that a rank holds."""
 
+import hashlib
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
@@ -17,6 +20,9 @@ from ..shards import LocalShard, local_shard
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+GENERATION_FILE = "generation_config.json"
+
+_JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 
 
 def _folder(source: str, *files: str) -> Path:
@@ -32,13 +38,18 @@ def _folder(source: str, *files: str) -> Path:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
+        return _JSON_OBJECT.validate_python(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError) as error:
         raise UserError(f"model.init_from: cannot read {path}: {error}") from None
 
 
 def read_config(source: str) -> dict[str, Any]:
     return _read_json(_folder(source, "config.json") / "config.json")
+
+
+def read_generation_config(source: str) -> dict[str, Any] | None:
+    path = _folder(source, "config.json", GENERATION_FILE) / GENERATION_FILE
+    return _read_json(path) if path.exists() else None
 
 
 def read_architecture(source: str) -> Architecture:
@@ -61,9 +72,9 @@ def weight_files(source: str) -> list[Path]:
     return [folder / name for name in sorted(set(_read_json(folder / INDEX_FILE)["weight_map"].values()))]
 
 
-@torch.no_grad()
-def load_pretrained(model: LanguageModel, source: str) -> None:
-    """Each rank reads only the rows and columns that it holds."""
+@contextmanager
+def _open_weights(source: str) -> Iterator[dict[str, Any]]:
+    """Each tensor by name, read only as far as it is indexed."""
     with ExitStack() as open_files:
         stored: dict[str, Any] = {}
         for path in weight_files(source):
@@ -72,6 +83,23 @@ def load_pretrained(model: LanguageModel, source: str) -> None:
             except (OSError, SafetensorError) as error:
                 raise UserError(f"model.init_from: cannot read {path}: {error}") from None
             stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        yield stored
+
+
+def weights_digest(source: str) -> str:
+    """Tells one model from another by the first row of each matrix, however its files are split."""
+    digest = hashlib.sha256()
+    with _open_weights(source) as stored:
+        for key in sorted(stored):
+            if len(stored[key].get_shape()) > 1:
+                digest.update(stored[key][:1].float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@torch.no_grad()
+def load_pretrained(model: LanguageModel, source: str) -> None:
+    """Each rank reads only the rows and columns that it holds."""
+    with _open_weights(source) as stored:
         if model.shape.tie_embeddings:
             _drop_copy_of_embedding(stored, model)
         for name, parameter in model.named_parameters():

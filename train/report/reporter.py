@@ -27,7 +27,9 @@ class Reporter:
         device: torch.device,
         ranks: int,
         step: int,
+        token_offset: int,
     ) -> None:
+        self.token_offset = token_offset
         self.device, self.steps = device, config.training.steps
         self.tokens_per_step = config.training.global_batch * config.training.seq_len
         peak = config.metrics.peak_tflops or peak_tflops(device, compute_dtype(config, device))
@@ -54,7 +56,7 @@ class Reporter:
             "loss": outcome.loss,
             "lr": outcome.lr,
             "grad_norm": outcome.grad_norm,
-            "tokens": step * self.tokens_per_step,
+            "tokens": self.token_offset + step * self.tokens_per_step,
             "tokens_per_second": speed,
             "mfu": speed / self.peak_tokens_per_second,
             "memory_gib": peak_memory_gib(self.device),

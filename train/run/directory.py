@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..files import rename_durably, write_atomically
 from .record import RunRecord
 
+DESCRIPTION = "huggingface"
 _LOCK_WAIT_SECONDS = 3  # A job that was just killed may take a moment to let go.
 
 
@@ -23,13 +24,13 @@ class RunDirectory:
         self.health = self.path / "health.jsonl"
         self.log = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
-        self.model_description = self.path / "huggingface"
+        self.model_description = self.path / DESCRIPTION
         self.profiles = self.path / "profiles"
         self._job_id = self.path / ".job"
         self._lock = filelock.FileLock(self.path / ".lock")
 
-    def claim(self, record: RunRecord) -> RunRecord | None:
-        """Locks the folder, and returns the record of the run that `record` continues, if there is one.
+    def claim(self) -> RunRecord | None:
+        """Locks the folder, and returns the record of the run in it, if there is one.
 
         The lock goes with the process, so a killed job leaves none behind.
         """
@@ -56,7 +57,6 @@ class RunDirectory:
         )
         if not has_results:
             return None  # It failed before its first step, and the user may be trying a smaller model.
-        record.check_continues(earlier, self.path)
         return earlier
 
     def release(self) -> None:

@@ -1,14 +1,10 @@
-"""What a run is, as kept in its folder and in each checkpoint, and whether another may continue it."""
+"""What a run is, as kept in its folder and in each checkpoint."""
 
 from typing import Any
 
 import pydantic
 
 from ..config import flatten
-from ..errors import UserError
-
-_MODEL_KEYS = ("model.", "optimizer.name", "data.tokenizer")
-_DATA_ORDER_KEYS = ("training.seed", "training.seq_len", "training.global_batch", "data fingerprint")
 
 
 class RunRecord(pydantic.BaseModel):
@@ -19,6 +15,10 @@ class RunRecord(pydantic.BaseModel):
     versions: dict[str, str | None] = {}
     hardware: dict[str, Any] = {}
     """Like the versions, of the latest attempt. Release 0.1.0 recorded neither."""
+    started_from: str = ""
+    """The run and the step of `run.start_from`."""
+    pretrained_digest: str = ""
+    """Of the weights of `model.init_from`."""
 
     def changes_since(self, earlier: "RunRecord") -> dict[str, str]:
         """Settings that only one release knows are no change."""
@@ -32,18 +32,3 @@ class RunRecord(pydantic.BaseModel):
             for key, value in after.items()
             if before.get(key, value) != value
         }
-
-    def check_continues(self, earlier: "RunRecord", where: object) -> None:
-        changes = self.changes_since(earlier)
-
-        def refuse(keys: tuple[str, ...], what: str, remedy: str) -> None:
-            if found := [change for key, change in changes.items() if key.startswith(keys)]:
-                raise UserError("\n  ".join([f"{where} holds {what}:", *found]) + f"\n{remedy}")
-
-        refuse(_MODEL_KEYS, "a different model", "Nothing was changed. Choose another run.dir.")
-        if not self.config["run"]["allow_data_change"]:
-            refuse(
-                _DATA_ORDER_KEYS,
-                "a run on different data, so samples would be repeated or missed",
-                "Choose another run.dir, or pass --run.allow_data_change true to resume all the same.",
-            )

@@ -232,7 +232,7 @@ def test_a_save_runs_in_the_background_on_a_copy_of_its_own_step(finished, tmp_p
     ("change", "message"),
     [
         ({"model__n_layers": 3}, "model.n_layers was 2, and is now 3"),
-        ({"model__rope_theta": 1e4}, "a different model"),
+        ({"model__rope_theta": 1e4}, "To resume, pass --model.rope_theta 500000.0"),
         ({"training__global_batch": 4}, "repeated or missed"),
         ({"training__seed": 1}, "repeated or missed"),
         ({"data__path": __file__}, "data fingerprint"),
@@ -249,6 +249,14 @@ def test_new_data_is_allowed_when_asked_for(run_dir):
     train(tiny_config(run_dir, training__steps=7, data__path=__file__, run__allow_data_change=True))
     train(tiny_config(run_dir, training__steps=8, data__path=__file__))
     assert len(losses(run_dir)) == 8
+
+
+def test_a_folder_with_metrics_and_no_checkpoint_says_so(run_dir, finished):
+    shutil.rmtree(run_dir / "checkpoints")
+    train(tiny_config(run_dir))
+    assert "has metrics up to step 6, but no checkpoint" in (run_dir / "train.log").read_text()
+    assert losses(run_dir) == losses(finished)
+    assert len((run_dir / "metrics.superseded").read_text().splitlines()) == 6
 
 
 def test_another_programs_folder_is_refused(tmp_path):

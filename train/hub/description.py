@@ -20,7 +20,7 @@ class Description:
         origin = str(earlier or init_from)
         base = read_config(origin) if origin else {}
         generation = read_generation_config(origin) if origin else None
-        if earlier or same_place(config.data.tokenizer, init_from):
+        if any(same_place(config.data.tokenizer, place) for place in (init_from, origin)):
             tokens = {key: base.get(key) for key in _TOKEN_KEYS}
         else:
             tokens = dict(zip(_TOKEN_KEYS, (tokenizer.bos_id, tokenizer.eos_id, None), strict=True))

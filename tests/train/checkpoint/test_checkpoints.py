@@ -122,7 +122,9 @@ def test_a_kill_during_a_save_loses_nothing(moment, finished, tmp_path):
     assert len(losses(tmp_path / "run")) >= 4
     with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
+    wandb_id = json.loads((tmp_path / "run" / "run.json").read_text())["id"]
     run_on_ranks(1, train, config)
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["id"] == wandb_id
     assert "Resumed from step 2" in (tmp_path / "run" / "train.log").read_text()
     assert losses(tmp_path / "run") == pytest.approx(losses(finished), rel=1e-4)
     assert saved_steps(tmp_path / "run") == ["6"]

@@ -126,6 +126,15 @@ def test_another_tokenizer_brings_its_own_stop_tokens(base):
     assert (generation.temperature, generation.eos_token_id) == (0.6, 256)
 
 
+def test_a_new_run_may_take_a_tokenizer_with_the_same_vocabulary(base):
+    train_until_signal(config_from(base), 1)
+    chat = transformers.AutoTokenizer.from_pretrained(base, eos_token="Ċ")
+    chat.save_pretrained("chat")
+    train(config_from(base, "new", run__start_from=checkpoint_of("run", 1), data__tokenizer="chat"))
+    export(Path("new"), Path("out"))
+    assert open_export("out").generation_config.eos_token_id == chat.eos_token_id == ord("\n")
+
+
 @pytest.mark.parametrize("in_a_new_folder", [False, True])
 def test_a_run_of_release_0_1_goes_on_with_the_same_losses(in_a_new_folder, tmp_path, monkeypatch):
     """That release wrote the folder, and the losses of the whole run. The base model is gone."""

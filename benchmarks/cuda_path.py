@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,6 +19,7 @@ from fp8dist.cast.operands import Quantized
 from fp8dist.gemm import matmul
 from fp8dist_train.run import build
 
+from . import cuda_attention
 from .cuda_product import hopper_scaled_mm, scaling_of
 from .interpreter import correct_interpreter
 from .library_modules import library_modules
@@ -29,7 +31,7 @@ class LeftTheCudaPath(RuntimeError):
 
 class Calls(NamedTuple):
     launches: Counter[str]
-    """By kernel."""
+    """By kernel: Triton's, and those of variable-length attention."""
     products: Counter[str]
     """By kind of scaling."""
 
@@ -92,6 +94,20 @@ def _modelled_products(products: Counter[str], hopper_cublas: bool) -> Iterator[
 
 
 @contextmanager
+def modelled_attention(launches: Counter[str]) -> Iterator[None]:
+    """Gives the CPU the two kernels that PyTorch's variable-length attention calls."""
+
+    def counted(name: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        launches[name] += 1
+        return cuda_attention.KERNELS[name](*args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in cuda_attention.KERNELS:
+            library.impl(name, partial(counted, name), "CPU")
+        yield
+
+
+@contextmanager
 def _without_fallbacks() -> Iterator[None]:
     emulate, quantize = matmul._emulate, definition.quantize
 
@@ -122,6 +138,7 @@ def cuda_path_on_cpu(hopper_cublas: bool = True) -> Iterator[Calls]:
         _replaced(compute_dtype, lambda config, device: compute_dtype(config, torch.device("cuda"))),
         _interpreted_kernels(calls.launches),
         _modelled_products(calls.products, hopper_cublas),
+        modelled_attention(calls.launches),
         _without_fallbacks(),
         # This cache's key does not tell a graph that was traced here from an ordinary CPU run's.
         torch._functorch.config.patch(enable_autograd_cache=False),

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo import mark_dynamic
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "mark_dynamic", "tree_leaves"]
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from threading import Event
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 import fp8dist
@@ -31,7 +30,7 @@ from .run.directory import RunDirectory
 from .run.job import Job
 from .run.retry import Diverged, retry_settings
 from .run.watch import LossWatch
-from .step import next_token_loss, train_step
+from .step import mean_loss, train_step
 
 logger = logging.getLogger(__name__)
 
@@ -212,25 +211,21 @@ class Trainer:
         assert self.validation_batches is not None
         return self._evaluate(map(self.validation_batches.at, range(self.config.validation.batches)))
 
-    @torch.no_grad()
     def _evaluate(self, batches: Iterable[Batch]) -> float:
         began = time.perf_counter()
         self.model.eval()
-        losses = [
-            next_token_loss(self.model, part)
-            for batch in batches
-            for part in batch.to(self.job.device).split(self.job.layout.micro_batch)
-        ]
+        device, micro_batch = self.job.device, self.job.layout.micro_batch
+        loss = mean_loss(
+            self.model, (part for batch in batches for part in batch.to(device).split(micro_batch))
+        )
         self.model.train()
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward follows to do it.
-        total = torch.stack(losses).mean()
-        dist.all_reduce(total)
-        loss = total.item() / self.job.layout.ranks
+        on_host = loss.item()
         if self.reporter:
             self.reporter.exclude(time.perf_counter() - began)
-        return loss
+        return on_host
 
     def _save(self, step: int) -> None:
         if self.reporter:

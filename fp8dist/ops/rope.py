@@ -15,7 +15,8 @@ class RotaryStage(NamedTuple):
     """Ends a chain. A row holds, for each kv head, its `group` queries, its key and its value.
 
     `table` holds cosines and sines as [2, positions, head_dim / 2], and rows run through the positions in
-    turn. No result is a view of the projection, so attention does not keep that alive until backward.
+    turn: where positions restart, the table has one for each row. No result is a view of the projection, so
+    attention does not keep that alive until backward.
     """
 
     table: Tensor

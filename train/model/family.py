@@ -15,7 +15,8 @@ ActivationCheckpointing = Literal["none", "feed_forward", "full"]
 class LanguageModel(nn.Module, ABC):
     """A subclass is a family: it says how its models are built, laid out over ranks, imported and exported.
 
-    `forward(tokens, targets)` gives the mean loss in fp32, or the logits if there are no targets.
+    `forward(tokens, targets, bounds)` gives the mean loss in fp32 over the targets that count, or the logits
+    if there are no targets. With `bounds`, as `Batch.bounds` gives them, each document runs as if alone.
     """
 
     model_types: ClassVar[tuple[str, ...]]

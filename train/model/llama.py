@@ -19,6 +19,7 @@ from fp8dist.parallel.fusion import AddAndNorm, fused, is_plain
 from ..architecture import Architecture
 from ..shards import local_shard
 from . import llama_hub
+from .documents import Documents, locate
 from .family import ActivationCheckpointing, LanguageModel
 from .rope import rotation_table
 
@@ -50,16 +51,19 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(shape.dim, shape.qkv_dim, bias=shape.qkv_bias)
         self.out = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
-        (update,), _ = fused([self.out], *self.mix(x, rotations))
+    def forward(self, x: Tensor, rotations: Tensor, documents: Documents | None = None) -> Tensor:
+        (update,), _ = fused([self.out], *self.mix(x, rotations, documents))
         return update
 
-    def mix(self, x: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor, rotations: Tensor, documents: Documents | None) -> tuple[Tensor, Tensor]:
         """The input of `out`, and the residual stream."""
         projections, residual = fused(
             [AddAndNorm(self.norm), self.qkv, RotaryStage(rotations, self.group)], x
         )
-        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for heads in projections)
+        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in projections)
+        if documents is not None:
+            return documents.attend(q, k, v).flatten(2), residual
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if self.prefer_cudnn else nullcontext():
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return mixed.transpose(1, 2).flatten(2), residual
@@ -95,19 +99,21 @@ class Block(nn.Module):
         self.attention = Attention(shape)
         self.feed_forward = FeedForward(shape, save_swiglu_in_fp8)
 
-    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rotations: Tensor, documents: Documents | None = None) -> Tensor:
         if self.activation_checkpointing == "full":
-            return _recomputed(self._residuals, x, rotations)
-        return self._residuals(x, rotations)
+            return _recomputed(self._residuals, x, rotations, documents)
+        return self._residuals(x, rotations, documents)
 
-    def _residuals(self, x: Tensor, rotations: Tensor) -> Tensor:
+    def _residuals(self, x: Tensor, rotations: Tensor, documents: Documents | None) -> Tensor:
         attention, feed_forward = self.attention, self.feed_forward
         is_recomputed = self.activation_checkpointing == "feed_forward"
         if is_recomputed or not (is_plain(attention, Attention) and is_plain(feed_forward, FeedForward)):
-            x = x + attention(x, rotations)
+            x = x + attention(x, rotations, documents)
             return x + (_recomputed(feed_forward, x) if is_recomputed else feed_forward(x))
         # The same, with both of the stream's gradients and its first addition inside the norms' kernels.
-        (update,), x = fused([attention.out, *feed_forward.in_turn()], *attention.mix(x, rotations))
+        (update,), x = fused(
+            [attention.out, *feed_forward.in_turn()], *attention.mix(x, rotations, documents)
+        )
         return x + update
 
 
@@ -204,11 +210,14 @@ class Llama(LanguageModel):
     def _blocks(self) -> Iterable[Block]:
         return cast(Iterable[Block], self.blocks)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The mean loss in fp32, or the logits if there are no targets."""
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, bounds: Tensor | None = None) -> Tensor:
         x = self.embedding(tokens)
         rotations = rotation_table(self.shape, tokens.shape[1], tokens.device).to(x.dtype)
+        documents = None
+        if bounds is not None:
+            positions, documents = locate(bounds, tokens, self.shape.head_dim, x.dtype)
+            rotations = rotations.index_select(1, positions.flatten())
         for block in self.blocks:
-            x = block(x, rotations)
+            x = block(x, rotations, documents)
         hidden = self.norm(x)
         return self.head(hidden) if targets is None else self.head(hidden, targets)

@@ -22,7 +22,7 @@ SEQ_LEN, BATCH, STEPS = 4096, 64, 50
 
 def write_corpus(path: Path, megabytes: float) -> None:
     """Documents of 200 to 8,000 characters, cut at random from the standard library."""
-    text = "".join(module.read_text(encoding="utf-8") for module in standard_library()[0].paths)
+    text = "".join(file.path.read_text(encoding="utf-8") for file in standard_library()[0].files)
     draw, documents, size = random.Random(0), [], 0
     while size < megabytes * 1e6:
         start = draw.randrange(len(text) - 8000)

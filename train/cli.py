@@ -14,7 +14,7 @@ import torch
 
 from . import session
 from .config import Config, load_config, settings, shipped_configs
-from .data import DataError, prepare
+from .data import DataError
 from .errors import RunFailed, UserError
 from .hub.export import export
 from .hub.resolve import resolve
@@ -23,6 +23,7 @@ from .report.comparison import comparison_table, read_runs
 from .report.console import logging_to, printable
 from .report.plot import plot
 from .run.environment import fp8dist_version
+from .run.feed import open_feed
 from .run.retry import Diverged
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
@@ -62,8 +63,8 @@ def _train(options: argparse.Namespace) -> None:
 def _prepare(options: argparse.Namespace) -> None:
     config: Config = resolve(options.config)
     with logging_to(None, rank=0):
-        corpus = prepare(config.data)
-    print(f"The data is ready. Its fingerprint is {corpus.fingerprint}.")
+        feed = open_feed(config)
+    print(f"{feed.summary}\nThe data is ready. Its fingerprint is {feed.corpus.fingerprint}.")
 
 
 def _plan(options: argparse.Namespace) -> None:

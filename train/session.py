@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Literal
 
 import torch
 
@@ -17,7 +16,6 @@ from .checkpoint.manager import Checkpoints
 from .checkpoint.source import Source, check_start, find_source
 from .checkpoint.state import TrainingState
 from .config import Config
-from .data import Batches, Corpus, prepare
 from .errors import UserError
 from .hub.description import Description
 from .hub.pretrained import load_pretrained, weights_digest
@@ -32,8 +30,9 @@ from .run.capacity import check_fits
 from .run.continuation import check_resumes, check_same_model
 from .run.directory import RunDirectory
 from .run.environment import hardware, versions
+from .run.feed import open_feed
 from .run.job import Job, choose_device, join_job, launched_ranks
-from .run.layout import Layout, choose_layout
+from .run.layout import choose_layout
 from .run.record import RunRecord
 from .run.signals import stop_requests
 from .trainer import Trainer
@@ -73,13 +72,11 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         run = RunDirectory(config.run.dir)
 
         # These may take hours, so they come before the process group and its time-outs.
-        corpus = prepare(config.data)
+        corpus, batches, validation, data_summary = open_feed(config, layout.dp_rank(rank), layout.dp)
         description = Description(config, corpus.tokenizer, source.description if source else None)
         pretrained_digest = source.record.pretrained_digest if source else ""
         if config.model.init_from and not source:
             pretrained_digest = weights_digest(config.model.init_from)
-        batches = _batches(config, corpus, layout, rank, "train")
-        validation = _batches(config, corpus, layout, rank, "validation") if corpus.has_validation else None
 
         job = stack.enter_context(join_job(layout, device, timedelta(seconds=config.run.timeout_seconds)))
         stop_signal = stack.enter_context(stop_requests())
@@ -102,6 +99,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         _log_summary(config, job, model)
         if config.model.init_from:
             logger.info("%s", describe_settings(asked, config))
+        logger.info("%s", data_summary)
 
         distribute(model, config, job.mesh, device)
         optimizer = optimizer_for(model, config)
@@ -170,21 +168,6 @@ def _check_kernels(device: torch.device) -> None:
         fp8dist.to_float8(torch.ones(16, 16, device=device))
     except NoCompiler as error:
         raise UserError(str(error)) from None
-
-
-def _batches(
-    config: Config, corpus: Corpus, layout: Layout, rank: int, split: Literal["train", "validation"]
-) -> Batches:
-    return Batches(
-        corpus,
-        seq_len=config.training.seq_len,
-        global_batch=config.training.global_batch,
-        seed=config.training.seed,
-        dp_rank=layout.dp_rank(rank),
-        dp_size=layout.dp,
-        vocab_size=config.model.vocab_size,
-        split=split,
-    )
 
 
 def _log_summary(config: Config, job: Job, model: LanguageModel) -> None:

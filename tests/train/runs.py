@@ -25,7 +25,7 @@ TINY = {
     "wandb.mode": "disabled",
     "run.timeout_seconds": 120,
 }
-TEXT = textwrap.__file__
+TEXT, HELD_OUT = textwrap.__file__, signal.__file__
 
 
 def tiny_settings(run_dir, **overrides):
@@ -35,6 +35,8 @@ def tiny_settings(run_dir, **overrides):
         "data.path": TEXT,
         "data.cache_dir": str(Path(run_dir).parent / "tokens"),
     }
+    if str(overrides.get("data__path", TEXT)).endswith(".py"):
+        data["data.format"] = "text"
     tiny = TINY
     if "model__init_from" in overrides:
         tiny = {key: value for key, value in TINY.items() if not key.startswith("model.")}

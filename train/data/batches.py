@@ -68,6 +68,11 @@ class Batches:
         """Distinct samples in all sources together."""
         return sum(self._epoch_sizes)
 
+    def epochs(self, steps: int) -> list[float]:
+        """How often a run of so many steps goes through each source."""
+        taken = self._mixture.counts(steps * self._global_batch)
+        return [count / size for count, size in zip(taken, self._epoch_sizes, strict=True)]
+
     def at(self, step: int) -> Batch:
         return Batch.from_rows(self.rows_at(step))
 
@@ -82,8 +87,6 @@ class Batches:
             epoch, index = divmod(taken, epoch_size)
             sample = shuffled(index, epoch_size, key=f"{self._seed}/{source}/{epoch}")
             shards.read_into(out, start=sample * self._seq_len)
-            if out.max() > shards.manifest.largest_token:
-                raise shards.damaged(f"token {out.max()} was never written")
         return torch.from_numpy(batch)
 
     def prefetch(self, start_step: int) -> Generator[Batch, None, None]:

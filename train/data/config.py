@@ -1,8 +1,13 @@
 """The [data] section of a config."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from .formats import Format
+
+# A source takes these from [data] unless it sets them itself.
+_INHERITED = {"text_column", "format", "exclude", "allow_nul", "token_bits", "document_end_id"}
 
 
 class _Location(BaseModel):
@@ -11,8 +16,7 @@ class _Location(BaseModel):
     path: str | None = Field(
         default=None,
         min_length=1,
-        description="Text, JSON Lines or Parquet, compressed or not, as a file, folder or glob; "
-        "or a folder of prepared shards.",
+        description="Text, tables or tokens, as a file, folder or glob; or a folder of prepared shards.",
     )
     dataset: str | None = Field(
         default=None, min_length=1, description="A Hugging Face dataset, in place of path."
@@ -21,17 +25,38 @@ class _Location(BaseModel):
     dataset_revision: str | None = Field(default=None, description="The dataset's branch, tag or commit.")
     dataset_split: str = Field(default="train", description="The dataset's split to train on.")
     text_column: str = Field(
-        default="text", description="The column that holds the text, where there are columns."
+        default="text", description="The column that holds the text or the ids, where there are columns."
     )
+    format: Format | None = Field(default=None, description="The format of files whose suffix does not say.")
+    exclude: list[Annotated[str, Field(min_length=1)]] = Field(
+        default=[], description='Globs of the names of files and folders to leave out, such as ["*.log"].'
+    )
+    allow_nul: bool = Field(default=False, description="Read text files although they hold NUL bytes.")
+    token_bits: int | None = Field(
+        default=None,
+        description="The width of an id in a flat .bin. Default: 16, or 32 for a vocabulary above 65,536.",
+    )
+    document_end_id: int | None = Field(
+        default=None,
+        ge=0,
+        description="The id that ends a document in a .bin or .npy. Default: the tokenizer's end token.",
+    )
+
+    @field_validator("token_bits")
+    @classmethod
+    def _is_a_width(cls, bits: int | None) -> int | None:
+        if bits not in (None, 8, 16, 32, 64):
+            raise ValueError(f"choose 8, 16, 32 or 64, not {bits}")
+        return bits
 
     @model_validator(mode="after")
     def _names_one_place(self) -> Self:
         if self.path and self.dataset:
             raise ValueError("set path or dataset, not both")
-        if not self.dataset and (
-            self.dataset_config or self.dataset_revision or self.dataset_split != "train"
-        ):
-            raise ValueError("dataset_config, dataset_revision and dataset_split need dataset")
+        if not self.dataset and (self.dataset_config or self.dataset_revision):
+            raise ValueError("dataset_config and dataset_revision need dataset")
+        if not (self.dataset or self.path) and self.dataset_split != "train":
+            raise ValueError("dataset_split needs dataset, or the path of a saved one")
         return self
 
 
@@ -53,10 +78,13 @@ class SourceConfig(_Location):
 
 
 class DataConfig(_Location):
-    """What to train on. With no path, dataset or sources: the Python standard library's sources."""
+    """What to train on."""
 
     sources: list[SourceConfig] = Field(
         default_factory=list, description="Several sources mixed by weight, in place of path or dataset."
+    )
+    standard_library: bool = Field(
+        default=False, description="With no path, dataset or sources, train on Python's own modules."
     )
     validation_path: str | None = Field(
         default=None,
@@ -66,6 +94,10 @@ class DataConfig(_Location):
     validation_split: str | None = Field(
         default=None, min_length=1, description="The dataset's held-out split, in place of validation_path."
     )
+    validation_format: Format | None = Field(
+        default=None, description="As format, for validation_path. Default: format."
+    )
+    allow_overlap: bool = Field(default=False, description="Validate on data that is trained on as well.")
     tokenizer: str = Field(
         default="bytes",
         min_length=1,
@@ -81,18 +113,18 @@ class DataConfig(_Location):
     def _is_unambiguous(self) -> Self:
         if self.sources and (self.path or self.dataset):
             raise ValueError("sources takes the place of path and dataset: set only one of the three")
-        if self.validation_split and not self.dataset:
-            raise ValueError("validation_split needs dataset; for files, set validation_path")
+        if self.validation_split and not (self.dataset or self.path):
+            raise ValueError(
+                "validation_split needs dataset, or the path of a saved one; for files, set validation_path"
+            )
         if self.validation_split and self.validation_path:
             raise ValueError("set validation_path or validation_split, not both")
         return self
 
     @model_validator(mode="after")
-    def _sources_inherit_the_column(self) -> Self:
+    def _sources_inherit(self) -> Self:
         self.sources = [
-            source
-            if "text_column" in source.model_fields_set
-            else source.model_copy(update={"text_column": self.text_column})
+            source.model_copy(update=self.model_dump(include=_INHERITED - source.model_fields_set))
             for source in self.sources
         ]
         return self
@@ -105,7 +137,9 @@ class DataConfig(_Location):
 
     def validation_source(self) -> SourceConfig | None:
         if self.validation_path:
-            return SourceConfig(path=self.validation_path, text_column=self.text_column)
+            settings = self.model_dump(include=_INHERITED)
+            settings["format"] = self.validation_format or self.format
+            return SourceConfig(path=self.validation_path, **settings)
         if self.validation_split:
             return self.training_sources()[0].model_copy(update={"dataset_split": self.validation_split})
         return None

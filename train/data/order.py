@@ -32,6 +32,14 @@ class Mixture:
         # Each source takes its share of the positions that the sources before it have left.
         self._shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact)]
 
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each source gives."""
+        counts = []
+        for numerator, denominator in self._shares:
+            counts.append(samples * numerator // denominator)
+            samples -= counts[-1]
+        return counts
+
     def locate(self, position: int) -> tuple[int, int]:
         """The source of the sample at `position`, and how many samples it gave before."""
         for source, (numerator, denominator) in enumerate(self._shares[:-1]):

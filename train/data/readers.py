@@ -1,30 +1,45 @@
-"""Reads text, JSON Lines and Parquet files as a stream of passages, in bounded memory."""
+"""Reads a file as a stream of rows, or as one long text, in bounded memory."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
 import lzma
+import mmap
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple
 
 from .errors import DataError
+from .formats import DataFile
 
 PASSAGE_CHARACTERS = 1 << 16
+_BATCH_ROWS = 256
+_LONGEST_CELL = 1 << 26  # also what a quote that is never closed can take of memory
+
+Columns = Callable[[Sequence[str], str], list[str]]
+"""Picks the columns to read from those present. Its second argument names the place, for an error."""
 
 
-class Passage(NamedTuple):
-    """A document, or a piece of a long one."""
-
-    text: str
+class Row(NamedTuple):
+    fields: Mapping[str, Any]
+    """The columns that were picked, in their order."""
     origin: str
-    starts_document: bool
-    ends_document: bool
+    position: str
+
+    def error(self, cause: str) -> DataError:
+        return DataError(f"{self.origin}, {self.position}: {cause}")
+
+
+class PlainText(NamedTuple):
+    """A text file, whose chunks must be taken before the next item is."""
+
+    chunks: Iterator[str]
+    origin: str
 
 
 def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
@@ -40,48 +55,57 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-_JSON_LINES = {".jsonl", ".ndjson", ".json"}
-_PARQUET = {".parquet", ".pq"}
-# Read as plain text, these would train the model on their markup.
-_REFUSED = {".csv", ".tsv", ".arrow", ".tar", ".tgz", ".zip"}
-DATA_SUFFIXES = {".txt", *_JSON_LINES, *_PARQUET}
+_DIALECTS: dict[str, dict[str, Any]] = {
+    "csv": {"delimiter": ","},
+    "tsv": {"delimiter": "\t"},
+    "raw-tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+}
 
 
-def format_suffix(path: Path) -> str:
-    """The suffix that names the format: ".jsonl" for "a.jsonl.gz"."""
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _DECOMPRESSORS else name).suffix
+def read_file(
+    file: DataFile, columns: Columns, allow_nul: bool, on_bytes_read: Callable[[int], object]
+) -> Generator[Row | PlainText, None, None]:
+    origin, reported = file.origin, 0
 
-
-def read_file(path: Path, column: str, on_bytes_read: Callable[[int], object]) -> Iterator[Passage]:
-    origin, suffix = repr(str(path)), format_suffix(path)
-    if suffix in _REFUSED:
-        raise DataError(f"{origin}: {suffix} files are not read. Convert to text, JSON Lines or Parquet.")
-    try:
-        with ExitStack() as stack:
-            on_disk = stack.enter_context(path.open("rb"))
-            stream: IO[bytes] = on_disk
-            if decompress := _DECOMPRESSORS.get(path.suffix.lower()):
-                stream = stack.enter_context(decompress(on_disk))
-            if suffix in _PARQUET:
-                if decompress:  # Parquet is read from its end, so it needs a file that can seek
-                    unpacked = stack.enter_context(tempfile.TemporaryFile())
-                    shutil.copyfileobj(stream, unpacked)
-                    stream = unpacked
-                passages = _read_parquet(stream, column, origin)
-            else:
-                text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8-sig"))
-                if suffix in _JSON_LINES:
-                    passages = _read_json_lines(text, column, origin)
-                else:
-                    passages = _split_document(iter(lambda: text.read(PASSAGE_CHARACTERS), ""), origin)
-            reported = 0
-            for count, passage in enumerate(passages):
-                yield passage
+    def reporting(items: Iterable[Any]) -> Iterator[Any]:
+        nonlocal reported
+        with explaining(origin):
+            for count, item in enumerate(items):
+                yield item
                 if count % 64 == 0 and (position := on_disk.tell()) > reported:
                     on_bytes_read(position - reported)
                     reported = position
-        on_bytes_read(path.stat().st_size - reported)
+
+    with explaining(origin), ExitStack() as stack:
+        on_disk = stack.enter_context(file.path.open("rb"))
+        stream: IO[bytes] = on_disk
+        if file.is_compressed:
+            stream = stack.enter_context(_DECOMPRESSORS[file.path.suffix.lower()](on_disk))
+        if file.format in ("parquet", "arrow"):
+            if file.is_compressed:  # These need a file that can seek.
+                unpacked = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stream, unpacked)
+                unpacked.flush()
+                stream = unpacked
+            yield from reporting(_read_columnar(stream, file, columns))
+        else:
+            text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8-sig"))
+            pieces = iter(lambda: text.read(PASSAGE_CHARACTERS), "") if file.format == "text" else text
+            checked = reporting(pieces if allow_nul else _without_nul(pieces, origin))
+            if file.format == "text":
+                yield PlainText(checked, origin)
+            elif file.format == "jsonl":
+                yield from _read_json_lines(checked, origin, columns)
+            else:
+                yield from _read_delimited(checked, file, columns)
+        on_bytes_read(file.path.stat().st_size - reported)
+
+
+@contextmanager
+def explaining(origin: str) -> Iterator[None]:
+    """Gives a failed read the file's name."""
+    try:
+        yield
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 30, 0) : error.end + 30]
         raise DataError(f"{origin} is not UTF-8 ({error.reason} in {near!r}). Save it as UTF-8.") from error
@@ -89,72 +113,112 @@ def read_file(path: Path, column: str, on_bytes_read: Callable[[int], object]) -
         raise DataError(f"Cannot read {origin}: {error}") from error
 
 
-def read_row(row: Mapping[str, object], column: str, origin: str, position: str) -> Iterator[Passage]:
-    """One row is one document. A row whose text is null or blank yields nothing."""
-    if column not in row:
-        raise missing_column(f"{origin}, {position}", column, row)
-    text = row[column]
-    if text is None:
-        return
-    if not isinstance(text, str):
-        raise DataError(f"{origin}, {position}: column {column!r} holds {type(text).__name__}, not text.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = text[error.start]
-        raise DataError(f"{origin}, {position}: {half!r} is half of a surrogate pair, not text.") from error
-    starts = range(0, len(text), PASSAGE_CHARACTERS)
-    yield from _split_document((text[start : start + PASSAGE_CHARACTERS] for start in starts), origin)
+class MappedArrow:
+    """The rows of an Arrow file or stream, a few at a time, with no copy unless it is compressed."""
+
+    def __init__(self, stream: IO[bytes], origin: str) -> None:
+        import pyarrow
+
+        self._origin = origin
+        with self._explaining():
+            self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            self.buffer = pyarrow.py_buffer(self._map)
+            if self._map[:6] == b"ARROW1":
+                reader = pyarrow.ipc.open_file(self.buffer)
+                self._batches: Any = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                self._batches = reader = pyarrow.ipc.open_stream(self.buffer)
+            self.names: list[str] = reader.schema.names
+
+    def batches(self, names: list[str]) -> Iterator[Any]:
+        with self._explaining():
+            for whole in self._batches:
+                for start in range(0, len(whole), _BATCH_ROWS):
+                    batch = whole.select(names).slice(start, _BATCH_ROWS)
+                    batch.validate(full=True)  # A damaged offset would be followed out of the file.
+                    yield batch
+                    self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file ends up resident
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        import pyarrow
+
+        try:
+            yield
+        except (pyarrow.ArrowException, ValueError, KeyError, OSError) as error:
+            raise DataError(f"Cannot read {self._origin} as Arrow: {error}") from error
 
 
-def missing_column(place: str, column: str, present: Iterable[str]) -> DataError:
-    return DataError(f"{place}: no column {column!r}, only {list(present)}. Set data.text_column.")
+def _without_nul(pieces: Iterable[str], origin: str) -> Iterator[str]:
+    for piece in pieces:
+        if "\0" in piece:
+            raise DataError(
+                f"{origin} holds NUL bytes, as UTF-16, binary and damaged files do. Save it as UTF-8 or, "
+                "if they belong in the text, pass --data.allow_nul true."
+            )
+        yield piece
 
 
-def _read_json_lines(lines: Iterable[str], column: str, origin: str) -> Iterator[Passage]:
+def _read_json_lines(lines: Iterable[str], origin: str, columns: Columns) -> Iterator[Row]:
     for number, line in enumerate(lines, start=1):
         if line.isspace():
             continue
+        place = f"{origin}, line {number}"
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = (
                 f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             )
-            raise DataError(
-                f"{origin}, line {number}: broken JSON ({cause}). Each line must be one whole object."
-            ) from error
+            raise DataError(f"{place}: broken JSON ({cause}). Each line must be one whole object.") from error
         if not isinstance(row, dict):
-            raise DataError(f"{origin}, line {number}: expected a JSON object, found {type(row).__name__}.")
-        yield from read_row(row, column, origin, f"line {number}")
+            raise DataError(f"{place}: expected a JSON object, found {type(row).__name__}.")
+        yield Row({name: row[name] for name in columns(list(row), place)}, origin, f"line {number}")
 
 
-def _read_parquet(stream: IO[bytes], column: str, origin: str) -> Iterator[Passage]:
+def _read_delimited(lines: Iterable[str], file: DataFile, columns: Columns) -> Iterator[Row]:
+    """Python's reader, since Arrow's and pandas' let a stray quote swallow the rows after it."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    reader = csv.reader(lines, strict=True, **_DIALECTS[file.format])
+    header: list[str] = []
+    picked: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            position, line = f"line {line}", reader.line_num + 1
+            if not any(map(str.strip, cells)):
+                if header and cells:
+                    yield Row(dict.fromkeys(picked), file.origin, position)
+            elif not header:
+                header = cells
+                picked = columns(header, f"{file.origin}, whose header is taken to be {position}")
+                if twice := [name for name in picked if header.count(name) > 1]:
+                    raise DataError(f"{file.origin} has two columns called {twice[0]!r}.")
+            elif len(cells) != len(header):
+                raise DataError(
+                    f"{file.origin}, {position}: {len(cells)} cells under a header of {len(header)}. "
+                    f"A cell that holds {reader.dialect.delimiter!r} or a line break must be quoted."
+                )
+            else:
+                yield Row({name: cells[header.index(name)] for name in picked}, file.origin, position)
+    except csv.Error as error:
+        remedy = " If its quotes are plain text, set data.format to raw-tsv." if file.format == "tsv" else ""
+        raise DataError(f"{file.origin}, line {line}: broken quoting ({error}).{remedy}") from error
+
+
+def _read_columnar(stream: IO[bytes], file: DataFile, columns: Columns) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        # With a buffer and no pre-buffering, a row group is read a page at a time, however large it is.
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        if column not in table.schema_arrow.names:
-            raise missing_column(origin, column, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=256, columns=[column], use_threads=False)
+        if file.format == "arrow":
+            table = MappedArrow(stream, file.origin)
+            batches = table.batches(picked := columns(table.names, file.origin))
+        else:
+            # With a buffer and no pre-buffering, a row group is read a page at a time, however large it is.
+            groups = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            picked = columns(groups.schema_arrow.names, file.origin)
+            batches = groups.iter_batches(batch_size=_BATCH_ROWS, columns=picked, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            yield from read_row(row, column, origin, f"row {number}")
+            yield Row({name: row[name] for name in picked}, file.origin, f"row {number}")
     except pyarrow.ArrowException as error:
-        raise DataError(f"Cannot read {origin} as Parquet: {error}") from error
-
-
-def _split_document(chunks: Iterable[str], origin: str) -> Iterator[Passage]:
-    """Cuts before a space that follows a word, where tokenizers split anyway."""
-    pending, started = "", False
-    for chunk in chunks:
-        if pending:
-            cut = len(pending[: max(pending.rfind(" "), 0)].rstrip(" "))
-            while cut and pending[cut - 1].isspace():  # an indent: the run of white space must stay whole
-                cut = max(pending.rfind(" ", 0, cut), 0)
-            cut = cut or len(pending)
-            yield Passage(pending[:cut], origin, not started, False)
-            pending, started = pending[cut:], True
-        pending += chunk
-    if started or pending.strip():
-        yield Passage(pending, origin, not started, True)
+        raise DataError(f"Cannot read {file.origin} as {file.format.title()}: {error}") from error

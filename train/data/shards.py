@@ -1,117 +1,177 @@
-"""The token format on disk: a manifest, and one stream of little-endian ids cut into equal files."""
+"""Tokens on disk, read as one long array: our own shards, or spans of other files. Every read is checked."""
 
-import hashlib
+import bisect
 import json
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt
 
-from ..files import sync
 from .errors import DataError
-from .tokenizer import Tokenizer
+from .index import (
+    CHECKSUM,
+    CHECKSUMS,
+    DOCUMENT,
+    DOCUMENTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    TOKENS_PER_BLOCK,
+    Manifest,
+    Run,
+    write_tables,
+)
+from .tokenizer import Vocabulary
 
-MANIFEST = "fp8dist-tokens.json"
-FORMAT_VERSION = 1
 TOKENS_PER_SHARD = 1 << 30
+SPANS = "spans.table"
+SPAN = np.dtype([("start", "<i8"), ("file", "<i4"), ("dtype", "S4"), ("offset", "<i8")])
+"""From token `start` up to the next span's, ids lie side by side in a file, from byte `offset` on."""
+_SPOT_CHECKS = 1024
 
 
-class Manifest(BaseModel):
-    """Every later release must open this. A new field needs a default; a new meaning, a new version."""
+def write_shards(
+    folder: Path, runs: Iterable[Run], source: str, files: int | None, vocabulary: Vocabulary
+) -> None:
+    """Fills an empty folder with one stream of little-endian ids, cut into equal files."""
 
-    format_version: int
-    dtype: Literal["<u2", "<u4"]
-    tokens: PositiveInt
-    tokens_per_shard: PositiveInt
-    sha256: str
-    source: str
-    tokenizer: str
-    vocabulary_digest: str
-    largest_token: int
-    largest_token_origin: str
+    def written() -> Iterator[Run]:
+        count = 0
+        for run in runs:
+            yield run
+            ids = run.ids.astype(vocabulary.dtype, copy=False)
+            while len(ids):
+                index, offset = divmod(count, TOKENS_PER_SHARD)
+                part, ids = np.split(ids, [TOKENS_PER_SHARD - offset])
+                with _shard_path(folder, index).open("ab") as shard:
+                    shard.write(part.data)
+                count += len(part)
+
+    manifest = write_tables(
+        folder, written(), source, vocabulary, files=files, tokens_per_shard=TOKENS_PER_SHARD
+    )
+    manifest.write(folder)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            raise DataError(
+                f"{str(folder)!r} has shard format {fields['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade fp8dist, or prepare the data again."
+            )
+        return Manifest.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, f"{type(error).__name__}: {error}") from error
+
+
+def shard_files(folder: Path, manifest: Manifest) -> list[Path]:
+    if manifest.tokens_per_shard is None:
+        raise DataError(f"{str(folder)!r} only points to the tokens in {manifest.source}. Give that path.")
+    paths = []
+    for index, start in enumerate(range(0, manifest.tokens, manifest.tokens_per_shard)):
+        paths.append(_shard_path(folder, index))
+        _check_size(paths[-1], manifest.dtype, min(manifest.tokens_per_shard, manifest.tokens - start))
+    return paths
+
+
+def damaged(folder: Path, cause: str) -> DataError:
+    return DataError(
+        f"The shards in {str(folder)!r} are damaged ({cause}). "
+        "Restore the folder, or delete it and prepare again."
+    )
+
+
+class TokenShards:
+    """A prepared folder. With `files`, it holds only tables, and the tokens lie in those."""
+
+    def __init__(self, folder: Path, files: Sequence[Path] | None = None) -> None:
+        self.folder = folder
+        self.manifest = manifest = read_manifest(folder)
+        if files is None:
+            files = shard_files(folder, manifest)
+            starts = range(0, manifest.tokens, manifest.tokens_per_shard or 1)
+            self._spans = np.array([(at, file, manifest.dtype, 0) for file, at in enumerate(starts)], SPAN)
+        else:
+            self._spans = self._table(SPANS, SPAN)
+        self.files = paths = files
+        self._checksums = self._table(CHECKSUMS, CHECKSUM, -(-manifest.tokens // TOKENS_PER_BLOCK))
+        self.documents = self._table(DOCUMENTS, DOCUMENT, manifest.documents)
+        if self.documents["end"][-1] != manifest.tokens:
+            raise damaged(folder, f"{DOCUMENTS} does not end with the tokens")
+        # Each map holds a file descriptor.
+        self._map = lru_cache(maxsize=128)(lambda file: np.memmap(paths[file], mode="r").view(np.ndarray))
+        # A file that is spoilt as a whole then shows before the run, not hours into it.
+        for start in self._spans["start"][:: -(-len(self._spans) // _SPOT_CHECKS)]:
+            self.read_into(np.empty(1, np.int64), int(start))
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        """Reads whole blocks, and compares each with its checksum."""
+        if not 0 <= start <= self.manifest.tokens - len(out):
+            raise IndexError(f"{len(out)} tokens from {start} on, of {self.manifest.tokens}")
+        first, skip = divmod(start, TOKENS_PER_BLOCK)
+        stop = min(-(-(start + len(out)) // TOKENS_PER_BLOCK) * TOKENS_PER_BLOCK, self.manifest.tokens)
+        ids = self._read(start - skip, stop)
+        for block, at in enumerate(range(0, len(ids), TOKENS_PER_BLOCK), first):
+            if zlib.crc32(ids[at : at + TOKENS_PER_BLOCK].data) != self._checksums[block]:
+                raise self._changed(block * TOKENS_PER_BLOCK)
+        out[:] = ids[skip : skip + len(out)]
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The positions above `start` and below `stop` at which a document begins."""
+        ends = self.documents["end"]
+        first = bisect.bisect_right(ends, start)
+        last = bisect.bisect_left(ends, stop, first)
+        rows = self.documents[max(first - 1, 0) : last + 1]
+        lengths = rows["key"] >> 32
+        if not np.array_equal(np.diff(rows["end"]) % (1 << 32), lengths[1:]) or not rows["end"].all():
+            raise damaged(self.folder, f"{DOCUMENTS} is inconsistent near token {start}")
+        return ends[first:last].astype(np.int64)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        ids, starts = np.empty(stop - start, self.manifest.dtype), self._spans["start"]
+        position, span = start, bisect.bisect_right(starts, start) - 1
+        try:
+            while position < stop:
+                first, file, code, offset = self._spans[span].item()
+                span, dtype = span + 1, np.dtype(code.decode())
+                end = min(int(starts[span]), stop) if span < len(starts) else stop
+                offset += (position - first) * dtype.itemsize
+                ids[position - start : end - start] = np.frombuffer(
+                    self._map(file), dtype, end - position, offset
+                )
+                position = end
+        except (OSError, ValueError, TypeError, IndexError) as error:
+            raise self._changed(position, f" ({error})") from error
+        return ids
+
+    def _changed(self, start: int, cause: str = "") -> DataError:
+        spans = (
+            bisect.bisect_right(self._spans["start"], at) for at in (start, start + TOKENS_PER_BLOCK - 1)
+        )
+        files = dict.fromkeys(repr(str(self.files[self._spans["file"][span - 1]])) for span in spans)
+        return DataError(
+            f"{' or '.join(files)} is damaged: the tokens from {start:,} on are not those that were "
+            f"prepared{cause}. Restore the file, or delete {str(self.folder)!r} and prepare again."
+        )
+
+    def _table(self, name: str, dtype: np.dtype, rows: int | None = None) -> np.ndarray:
+        if rows is not None:
+            _check_size(self.folder / name, dtype, rows)
+        try:
+            return np.memmap(self.folder / name, dtype, mode="r").view(np.ndarray)
+        except (OSError, ValueError) as error:
+            raise damaged(self.folder, f"{name}: {error}") from error
 
 
 def _shard_path(folder: Path, index: int) -> Path:
     return folder / f"{index:05d}.bin"
 
 
-def write_shards(
-    folder: Path, runs: Iterable[tuple[str, np.ndarray]], source: str, tokenizer: Tokenizer
-) -> None:
-    """Fills an empty folder from runs of ids, each with the name of the file that it came from."""
-    dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    checksum, written, largest, largest_origin = hashlib.sha256(), 0, -1, ""
-    for origin, ids in runs:
-        if (top := int(ids.max(initial=0))) > largest:
-            largest, largest_origin = top, origin
-        if top >= tokenizer.vocab_size:
-            raise DataError(f"{origin}: {tokenizer.name!r} gave token {top}, beyond its own vocabulary.")
-        ids = ids.astype(dtype, copy=False)
-        checksum.update(ids.data)
-        while len(ids):
-            index, offset = divmod(written, TOKENS_PER_SHARD)
-            part, ids = np.split(ids, [TOKENS_PER_SHARD - offset])
-            with _shard_path(folder, index).open("ab") as shard:
-                shard.write(part.data)
-            written += len(part)
-    if not written:
-        raise DataError(f"The corpus is empty: there is no text in {source}.")
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        dtype=dtype,
-        tokens=written,
-        tokens_per_shard=TOKENS_PER_SHARD,
-        sha256=checksum.hexdigest(),
-        source=source,
-        tokenizer=tokenizer.name,
-        vocabulary_digest=tokenizer.vocabulary_digest,
-        largest_token=largest,
-        largest_token_origin=largest_origin,
-    )
-    (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2))
-    for path in (*folder.iterdir(), folder):
-        sync(path)
-
-
-class TokenShards:
-    """A prepared folder, read as one long array."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        try:
-            fields = json.loads((folder / MANIFEST).read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
-                raise DataError(
-                    f"{str(folder)!r} has shard format {fields['format_version']}, and this release reads "
-                    f"up to {FORMAT_VERSION}. Upgrade fp8dist, or prepare the data again."
-                )
-            self.manifest = manifest = Manifest.model_validate(fields)
-            width = np.dtype(manifest.dtype).itemsize
-            for index, start in enumerate(range(0, manifest.tokens, manifest.tokens_per_shard)):
-                path = _shard_path(folder, index)
-                expected = width * min(manifest.tokens_per_shard, manifest.tokens - start)
-                if (actual := path.stat().st_size) != expected:
-                    raise self.damaged(f"{path.name} has {actual} bytes, not {expected}")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self.damaged(f"{type(error).__name__}: {error}") from error
-        # Each map holds a file descriptor.
-        self._map = lru_cache(maxsize=128)(
-            lambda index: np.memmap(_shard_path(folder, index), manifest.dtype, mode="r").view(np.ndarray)
-        )
-
-    def damaged(self, cause: str) -> DataError:
-        return DataError(
-            f"The shards in {str(self.folder)!r} are damaged ({cause}). Delete the folder and prepare again."
-        )
-
-    def read_into(self, out: np.ndarray, start: int) -> None:
-        while len(out):
-            index, offset = divmod(start, self.manifest.tokens_per_shard)
-            part = self._map(index)[offset : offset + len(out)]
-            if not len(part):
-                raise self.damaged(f"token {start} is missing")
-            out[: len(part)] = part
-            out, start = out[len(part) :], start + len(part)
+def _check_size(path: Path, dtype: np.dtype | str, count: int) -> None:
+    if not path.exists():
+        raise damaged(path.parent, f"{path.name} is missing")
+    if (actual := path.stat().st_size) != (expected := np.dtype(dtype).itemsize * count):
+        raise damaged(path.parent, f"{path.name} has {actual} bytes, not {expected}")

@@ -1,71 +1,77 @@
-"""Finds the text that a config names, and says when it has changed."""
+"""Finds the data that a config names, and says when it has changed."""
 
-import glob
-import logging
 import re
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from .config import SourceConfig
+from .documents import passages, pick_columns
 from .errors import DataError
-from .readers import DATA_SUFFIXES, Passage, format_suffix, missing_column, read_file, read_row
-
-logger = logging.getLogger(__name__)
-
-
-class TextSource(Protocol):
-    name: str
-
-    def identity(self) -> object:
-        """JSON that changes whenever the text may have, found without reading the text."""
-
-    def size_in_bytes(self) -> int | None: ...
-
-    def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Passage]: ...
+from .formats import DataFile, format_of
+from .index import MANIFEST
+from .listing import is_saved_dataset, list_files
+from .readers import PlainText, Row, read_file
 
 
 @dataclass
 class Files:
     name: str
-    paths: list[Path]
-    column: str
-    left_out: tuple[Path, ...] = ()
+    files: list[DataFile]
+    config: SourceConfig
 
     def identity(self) -> object:
+        """JSON that changes whenever the data may have, found without reading it."""
+        paths = [file.path for file in self.files]
+        paths += [file.path.with_suffix(".idx") for file in self.files if file.format == "megatron"]
         # ctime catches an edit that restores the size and mtime.
-        stats = [(path, path.stat()) for path in self.paths]
-        files = [
+        stats = [
             (path.name, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for path, stat in stats
+            for path, stat in zip(paths, map(Path.stat, paths), strict=True)
         ]
-        return [self.column, files]
+        # Only what departs from the suffix or from text, so that caches of earlier releases stay valid.
+        named = [file.format for file in self.files if file.format != (format_of(file.path) or "text")]
+        return [self.config.text_column, stats, *named]
+
+    def file_count(self) -> int:
+        return len(self.files)
 
     def size_in_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(file.path.stat().st_size for file in self.files)
 
-    def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Passage]:
-        if self.left_out:
-            logger.warning(
-                "Leaving out %d files in %s whose suffix is not a data format's, such as %r. "
-                "A glob takes every file that it matches.",
-                len(self.left_out),
-                self.name,
-                str(self.left_out[0]),
-            )
-        for path in self.paths:
-            yield from read_file(path, self.column, on_bytes_read)
+    def check(self) -> None:
+        """Reads the start of every file, so that a wrong one does not wait for hours of tokenising."""
+        for file in self.files:
+            if not (file.is_compressed and file.format in ("parquet", "arrow")):  # unpacked as a whole
+                with closing(self._read(file, lambda _: None)) as items:
+                    if item := next(items, None):
+                        next(passages(item), None)
+
+    def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
+        for file in self.files:
+            yield from self._read(file, on_bytes_read)
+
+    def _read(
+        self, file: DataFile, on_bytes_read: Callable[[int], object]
+    ) -> Generator[Row | PlainText, None, None]:
+        columns = partial(pick_columns, self.config.text_column)
+        return read_file(file, columns, self.config.allow_nul, on_bytes_read)
 
 
 class HubDataset:
-    """Streamed, so that only the tokens take up disk."""
+    """Streamed, so that only the tokens take up disk. It has the methods of `Files`."""
 
     def __init__(self, config: SourceConfig) -> None:
         self.config = config
         self.name = f"dataset {config.dataset!r}, split {config.dataset_split!r}"
+        # Part of the cache's key: another name here has every dataset downloaded and tokenised again.
+        self.settings = config.model_dump(
+            include={"path", "dataset", "dataset_config", "dataset_revision", "dataset_split", "text_column"}
+        )
 
     @cached_property
     def _builder(self) -> Any:
@@ -78,72 +84,65 @@ class HubDataset:
         except Exception as error:  # the hub client raises many kinds
             raise DataError(f"Cannot open {self.name}: {error}") from error
 
-    def identity(self) -> object:
-        settings = self.config.model_dump(exclude={"weight"})
-        is_pinned = re.fullmatch("[0-9a-f]{40}", self.config.dataset_revision or "")
-        if is_pinned and not Path(str(self.config.dataset)).exists():
-            return settings  # a commit never changes, so a prepared corpus needs no network
+    def _files(self) -> Any:
         splits = {str(split): files for split, files in (self._builder.config.data_files or {}).items()}
         if self.config.dataset_split not in splits:
             raise DataError(f"Cannot open {self.name}: its splits are {list(splits)}.")
-        files = splits[self.config.dataset_split]
-        return [settings, list(files), repr(files.origin_metadata)]  # commits, or local files' mtimes
+        return splits[self.config.dataset_split]
+
+    def identity(self) -> object:
+        is_pinned = re.fullmatch("[0-9a-f]{40}", self.config.dataset_revision or "")
+        if is_pinned and not Path(str(self.config.dataset)).exists():
+            return self.settings  # a commit never changes, so a prepared corpus needs no network
+        files = self._files()
+        return [self.settings, list(files), repr(files.origin_metadata)]  # commits, or local files' mtimes
+
+    def file_count(self) -> int:
+        return len(self._files())
 
     def size_in_bytes(self) -> None:
         return None
 
-    def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Passage]:
-        column = self.config.text_column
+    def check(self) -> None:
+        """A split has one schema, so its first row shows what is wrong."""
+
+    def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
+        columns = partial(pick_columns, self.config.text_column)
         try:
             rows = self._builder.as_streaming_dataset(split=self.config.dataset_split)
-            if rows.column_names is not None:
-                if column not in rows.column_names:
-                    raise missing_column(self.name, column, rows.column_names)
-                rows = rows.select_columns(column)  # images and audio are then never decoded
+            if rows.column_names is not None:  # images and audio are then never decoded
+                rows = rows.select_columns(columns(rows.column_names, self.name))
             for number, row in enumerate(rows, start=1):
-                for passage in read_row(row, column, self.name, f"row {number}"):
-                    on_bytes_read(len(passage.text))
-                    yield passage
+                fields = {name: row[name] for name in columns(list(row), f"{self.name}, row {number}")}
+                on_bytes_read(sum(len(value) for value in fields.values() if isinstance(value, str | list)))
+                yield Row(fields, self.name, f"row {number}")
         except DataError:
             raise
         except Exception as error:
             raise DataError(f"Cannot read {self.name}: {error}") from error
 
 
-def find_source(config: SourceConfig) -> TextSource:
+Source = Files | HubDataset | Path
+"""A path is a folder of prepared shards."""
+
+
+def find_source(config: SourceConfig, held_out: bool = False) -> Source:
+    if config.dataset and is_saved_dataset(Path(config.dataset).expanduser()):
+        config = config.model_copy(update={"path": config.dataset, "dataset": None})
     if config.path is None:
         return HubDataset(config)
-    name, location = repr(config.path), Path(config.path).expanduser()
-    if location.is_file():
-        return Files(name, [location], config.text_column)
-    if location.exists() and not location.is_dir():
-        raise DataError(f"{name} is a pipe or a device. Write the text to a file first.")
-    matches = [str(location)] if location.exists() else glob.glob(str(location), recursive=True)
-    if not matches:
-        raise DataError(f"{name}: no such file or folder, and no file matches it as a glob.")
-    # A broken link is kept, so that it is reported and not passed over.
-    named = {Path(match) for match in matches if not Path(match).is_dir()}
-    inside_folders = {
-        Path(folder, entry)
-        for folder in matches
-        if Path(folder).is_dir()
-        for entry in glob.glob("**", root_dir=folder, recursive=True)
-        if not Path(folder, entry).is_dir()
-    }
-    paths = named | {path for path in inside_folders if format_suffix(path) in DATA_SUFFIXES}
-    if not paths:
-        raise DataError(
-            f"{name} holds no {', '.join(sorted(DATA_SUFFIXES))} file. "
-            "To read other files as text, give a glob such as 'folder/**/*.md'."
-        )
-    return Files(name, sorted(paths), config.text_column, tuple(sorted(inside_folders - paths)))
+    if Path(config.path, MANIFEST).expanduser().exists():
+        return Path(config.path).expanduser()
+    return Files(repr(config.path), list_files(config, held_out), config)
 
 
 def standard_library() -> tuple[Files, Files]:
     """Real text that every Python has: its top-level modules, with every twentieth held out."""
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    training = [path for index, path in enumerate(modules) if index % 20 != 10]
+    folder = Path(sysconfig.get_path("stdlib"))
+    modules = [DataFile(path, "text") for path in sorted(folder.glob("*.py"))]
+    training = [module for index, module in enumerate(modules) if index % 20 != 10]
+    config = SourceConfig(path=str(folder), text_column="")
     return (
-        Files("the Python standard library", training, ""),
-        Files("held-out modules of the Python standard library", modules[10::20], ""),
+        Files("the Python standard library", training, config),
+        Files("held-out modules of the Python standard library", modules[10::20], config),
     )

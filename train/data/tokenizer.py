@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,26 @@ from .errors import DataError
 def digest(value: object) -> str:
     """A SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Vocabulary(NamedTuple):
+    """The ids that a source may hold."""
+
+    size: int
+    tokenizer: str
+    digest: str
+    end_id: int | None = None
+    remedy: str = ""
+
+    @property
+    def dtype(self) -> Literal["<u2", "<u4"]:
+        return "<u2" if self.size <= 1 << 16 else "<u4"
+
+    def refusal(self, origin: str, token: int) -> DataError:
+        return DataError(
+            f"{origin} holds token {token}, outside the vocabulary of {self.size:,}. Set data.tokenizer, now "
+            f"{self.tokenizer!r}, to the tokenizer that made it.{self.remedy}"
+        )
 
 
 class Tokenizer(ABC):
@@ -28,6 +48,10 @@ class Tokenizer(ABC):
     """Identifies what each id means. It is stored in shards, so its definition must never change."""
     rules_digest: str
     """Identifies everything that decides how text is split."""
+
+    def vocabulary(self, model_vocab_size: int = 0) -> Vocabulary:
+        """For ids that were made elsewhere. Without the model's size, for the tokenizer's own."""
+        return Vocabulary(self.vocab_size, self.name, self.vocabulary_digest, self.eos_id)
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -45,6 +69,12 @@ class ByteTokenizer(Tokenizer):
     vocab_size = 257
     bos_id = None
     eos_id = 256
+
+    def vocabulary(self, model_vocab_size: int = 0) -> Vocabulary:
+        """Bytes are also the default. In a larger model, ids may be of a tokenizer that was never named."""
+        if model_vocab_size > self.vocab_size:
+            return Vocabulary(model_vocab_size, self.name, self.vocabulary_digest)
+        return super().vocabulary()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]

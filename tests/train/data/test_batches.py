@@ -57,8 +57,10 @@ def test_prefetch_gives_the_same_batches(corpus):
 
 def test_sources_mix_by_weight(prepared, tmp_path):
     for letter in "ab":
-        (tmp_path / letter).write_text(letter * 50)
-    corpus = prepared(sources=[{"path": str(tmp_path / "a"), "weight": 3}, {"path": str(tmp_path / "b")}])
+        (tmp_path / f"{letter}.txt").write_text(letter * 50)
+    corpus = prepared(
+        sources=[{"path": str(tmp_path / "a.txt"), "weight": 3}, {"path": str(tmp_path / "b.txt")}]
+    )
     for step in (0, 10**12):
         assert sorted(batches(corpus).rows_at(step)[:, 0].tolist()) == list(b"aaab")
     with pytest.raises(DataError, match="no validation data"):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fp8dist_train.data import DataError, corpus, load_tokenizer, readers, shards
+from fp8dist_train.data import DataError, cache, load_tokenizer, readers, shards, store
 
 from .conftest import all_tokens, packed_bytes
 
@@ -41,7 +41,7 @@ def test_default_corpus_needs_no_heavy_library(tmp_path):
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['datasets', 'pyarrow', 'transformers', 'tokenizers']))\n"
         "from fp8dist_train.data import DataConfig, prepare\n"
-        "corpus = prepare(DataConfig(cache_dir=sys.argv[1]))\n"
+        "corpus = prepare(DataConfig(standard_library=True, cache_dir=sys.argv[1]))\n"
         "assert corpus.tokens > 1e6 and corpus.has_validation"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
@@ -49,7 +49,7 @@ def test_default_corpus_needs_no_heavy_library(tmp_path):
 
 def test_concurrent_callers_tokenise_once(prepared, text_file, monkeypatch):
     calls = []
-    monkeypatch.setattr(corpus, "write_shards", lambda *args: calls.append(shards.write_shards(*args)))
+    monkeypatch.setattr(store, "write_shards", lambda *args: calls.append(shards.write_shards(*args)))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(prepared, [text_file] * 8))
     assert len(calls) == 1
@@ -63,11 +63,6 @@ def test_an_edit_is_noticed_even_with_size_and_mtime_restored(prepared, text_fil
     assert prepared(text_file).fingerprint != before.fingerprint
 
 
-def test_validation_text_inside_the_training_folder_is_reported(prepared, text_file, caplog):
-    prepared(text_file.parent, validation_path=str(text_file))
-    assert "a.txt' is training data as well" in caplog.text
-
-
 def test_fingerprint_survives_a_move(prepared, text_file):
     before = prepared(text_file).fingerprint
     assert prepared(text_file.rename(text_file.with_name("b.txt"))).fingerprint == before
@@ -78,7 +73,7 @@ def test_a_failed_write_leaves_nothing_and_the_next_try_works(prepared, text_fil
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "sync", full_disk)
+        patch.setattr(cache, "sync", full_disk)
         with pytest.raises(DataError, match="No space left"):
             prepared(text_file)
     assert not list(tmp_path.glob(".cache/*/*"))

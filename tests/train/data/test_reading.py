@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from fp8dist_train.data import DataConfig, DataError, readers
+from fp8dist_train.data import DataConfig, DataError, documents
+from fp8dist_train.data.readers import Row
 
 from .conftest import all_tokens, packed_bytes
 
@@ -60,7 +61,7 @@ def test_files_as_people_save_them(prepared, tmp_path, name, content, documents)
     assert all_tokens(prepared(tmp_path / name).training[0]) == packed_bytes(*documents)
 
 
-def test_folders_and_globs(prepared, tmp_path, caplog):
+def test_folders_and_globs(prepared, tmp_path):
     for name in ["b.txt", "a.txt", "deep/c.txt", "README.md", ".git/d.txt", "._a.txt"]:
         path = tmp_path / "corpus" / name
         path.parent.mkdir(exist_ok=True)
@@ -68,8 +69,9 @@ def test_folders_and_globs(prepared, tmp_path, caplog):
     assert all_tokens(prepared(tmp_path / "corpus").training[0]) == packed_bytes(
         "a.txt", "b.txt", "deep/c.txt"
     )
-    assert "README.md" in caplog.text
-    assert all_tokens(prepared(tmp_path / "corpus/**/*.md").training[0]) == packed_bytes("README.md")
+    assert all_tokens(prepared(tmp_path / "corpus/**/*.md", format="text").training[0]) == packed_bytes(
+        "README.md"
+    )
     assert all_tokens(prepared(tmp_path / "corpus/d*").training[0]) == packed_bytes("deep/c.txt")
     assert all_tokens(prepared(tmp_path / "corpus/[ad]*").training[0]) == packed_bytes("a.txt", "deep/c.txt")
 
@@ -92,7 +94,7 @@ def test_folders_and_globs(prepared, tmp_path, caplog):
         ("a.txt.xz", b"plain text, with a wrong name", "Cannot read"),
         ("a.parquet", parquet(body=["a"]), r"no column 'text', only \['body'\]"),
         ("a.parquet", parquet(text=["a"])[:-5], "as Parquet"),
-        ("a.csv", b"text\na\n", "not read"),
+        ("a.zip", b"PK", "not read"),
         ("absent.txt", None, "no such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -110,13 +112,13 @@ def test_errors_name_the_file_and_the_cause(prepared, tmp_path, name, content, c
 @given(st.text("ab \n", max_size=80), st.integers(1, 9))
 def test_passages_add_up_to_the_document(text, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "PASSAGE_CHARACTERS", size)
-        passages = list(readers.read_row({"text": "a" + text}, "text", "origin", "row 1"))
-    assert "".join(passage.text for passage in passages) == "a" + text
+        patch.setattr(documents, "PASSAGE_CHARACTERS", size)
+        passages = list(documents.passages(Row({"text": "a" + text}, "origin", "row 1")))
+    assert "".join(passage.content for passage in passages) == "a" + text
     only_the_first = [True] + [False] * (len(passages) - 1)
     assert [passage.starts_document for passage in passages] == only_the_first
     assert [passage.ends_document for passage in passages] == only_the_first[::-1]
-    assert max(len(passage.text) for passage in passages) <= 2 * size
+    assert max(len(passage.content) for passage in passages) <= 2 * size
 
 
 def test_hugging_face_dataset(prepared, tmp_path, monkeypatch):
@@ -146,8 +148,9 @@ def test_hugging_face_dataset(prepared, tmp_path, monkeypatch):
         {"path": ""},
         {"path": "a", "dataset": "b"},
         {"path": "a", "sources": [{"path": "b"}]},
-        {"path": "a", "validation_split": "test"},
-        {"path": "a", "dataset_split": "test"},
+        {"validation_split": "test"},
+        {"dataset_split": "test"},
+        {"path": "a", "token_bits": 12},
         {"sources": [{"weight": 1}]},
         {"sources": [{"path": "a", "weight": 0}]},
     ],

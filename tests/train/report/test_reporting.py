@@ -24,7 +24,7 @@ from fp8dist_train.report.plot import health_figure, loss_figure
 from fp8dist_train.session import train
 from tests.ranks import run_on_ranks
 
-from ..runs import TEXT, losses, rows, tiny_arguments, tiny_config, train_until_signal
+from ..runs import HELD_OUT, losses, rows, tiny_arguments, tiny_config, train_until_signal
 
 LINEARS = ["attention.qkv", "attention.out", "feed_forward.gate_up", "feed_forward.down"]
 LAYERS = [f"blocks.{block}.{linear}" for block in (0, 1) for linear in LINEARS]
@@ -33,7 +33,7 @@ LAYERS = [f"blocks.{block}.{linear}" for block in (0, 1) for linear in LINEARS]
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("watched") / "_costs $5 or $\\x"
-    options = {"metrics__health_interval": 2, "data__validation_path": TEXT, "validation__interval": 4}
+    options = {"metrics__health_interval": 2, "data__validation_path": HELD_OUT, "validation__interval": 4}
     options |= {"validation__batches": 2, "profile__trace_step": 2, "profile__memory_step": 3}
     train(tiny_config(run_dir, float8__recipe="delayed", **options))
     return run_dir
@@ -109,7 +109,11 @@ def test_plots(watched, tmp_path):
 
 def test_a_minimal_config_trains_in_fp8_and_says_where(tmp_path):
     (tmp_path / "minimal.toml").write_text("[training]\nsteps = 1\n")
-    places = {"run.dir": str(tmp_path / "run"), "data.path": TEXT, "data.cache_dir": str(tmp_path / "tokens")}
+    places = {
+        "run.dir": str(tmp_path / "run"),
+        "data.standard_library": True,
+        "data.cache_dir": str(tmp_path / "tokens"),
+    }
     train(
         load_config(tmp_path / "minimal.toml", places | {"wandb.mode": "disabled", "training.device": "cpu"})
     )

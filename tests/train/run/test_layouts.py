@@ -10,7 +10,7 @@ from fp8dist_train.session import open_run, train
 from fp8dist_train.shards import local_shard
 from tests.ranks import run_on_ranks
 
-from ..runs import TEXT, losses, rows, tiny_config, train_all, train_until_signal
+from ..runs import HELD_OUT, losses, rows, tiny_config, train_all, train_until_signal
 
 TP = {"parallelism__tp": 2}
 LAYOUTS = {
@@ -24,7 +24,7 @@ LAYOUTS = {
 }
 COMMON = {
     "training__steps": 4,
-    "data__validation_path": TEXT,
+    "data__validation_path": HELD_OUT,
     "validation__interval": 2,
     "validation__batches": 1,
 }

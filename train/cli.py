@@ -64,7 +64,8 @@ def _prepare(options: argparse.Namespace) -> None:
     config: Config = resolve(options.config)
     with logging_to(None, rank=0):
         feed = open_feed(config)
-    print(f"{feed.summary}\nThe data is ready. Its fingerprint is {feed.corpus.fingerprint}.")
+    print(feed.summary(config.training.steps))
+    print(f"The data is ready. Its fingerprint is {feed.corpus.fingerprint}.")
 
 
 def _plan(options: argparse.Namespace) -> None:

@@ -72,7 +72,8 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         run = RunDirectory(config.run.dir)
 
         # These may take hours, so they come before the process group and its time-outs.
-        corpus, batches, validation, data_summary = open_feed(config, layout.dp_rank(rank), layout.dp)
+        feed = open_feed(config, layout.dp_rank(rank), layout.dp)
+        corpus, batches, validation = feed
         description = Description(config, corpus.tokenizer, source.description if source else None)
         pretrained_digest = source.record.pretrained_digest if source else ""
         if config.model.init_from and not source:
@@ -99,7 +100,6 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         _log_summary(config, job, model)
         if config.model.init_from:
             logger.info("%s", describe_settings(asked, config))
-        logger.info("%s", data_summary)
 
         distribute(model, config, job.mesh, device)
         optimizer = optimizer_for(model, config)
@@ -107,6 +107,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         checkpoints = Checkpoints(config, job, state, record)
         progress = checkpoints.resume(source.start if source else None)
         step = checkpoints.saved_step
+        logger.info("%s", feed.summary(progress.batch_of(config.training.steps) + 1))
         if step:
             verb = f"Started from {config.run.start_from} at" if checkpoints.start else "Resumed from"
             changes = record.changes_since(source.record).values() if source else ()

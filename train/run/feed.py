@@ -11,7 +11,10 @@ class Feed(NamedTuple):
     corpus: Corpus
     training: Batches
     validation: Batches | None
-    summary: str
+
+    def summary(self, batches: int) -> str:
+        """For a run that reads so many batches in all."""
+        return self.corpus.describe(self.training.epochs(batches))
 
 
 def open_feed(config: Config, dp_rank: int = 0, dp_size: int = 1) -> Feed:
@@ -29,4 +32,4 @@ def open_feed(config: Config, dp_rank: int = 0, dp_size: int = 1) -> Feed:
     )
     training = batches(split="train")
     validation = batches(split="validation") if corpus.has_validation else None
-    return Feed(corpus, training, validation, corpus.describe(training.epochs(config.training.steps)))
+    return Feed(corpus, training, validation)

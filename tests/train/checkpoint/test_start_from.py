@@ -76,6 +76,7 @@ def test_other_data_a_longer_context_and_another_schedule(old, tmp_path):
     assert logged[0]["loss"] > losses(old)[-1] + 1
     assert [(row["tokens"], row["lr"]) for row in logged] == [(6 * 128 + n * 256, 1e-2) for n in (1, 2, 3, 4)]
     assert not any(word in log_of(tmp_path / "new") for word in ("exploded", "worse", "raised"))
+    assert f"makes {4 * 8 / (27_000 // 32):.3g} epochs" in log_of(tmp_path / "new")
     assert Path(checkpoint_of(tmp_path / "new", 8), "good").exists()
 
 

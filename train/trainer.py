@@ -209,7 +209,7 @@ class Trainer:
 
     def _validate(self) -> float:
         assert self.validation_batches is not None
-        return self._evaluate(map(self.validation_batches.at, range(self.config.validation.batches)))
+        return self._evaluate(self.validation_batches.first(self.config.validation.batches))
 
     def _evaluate(self, batches: Iterable[Batch]) -> float:
         began = time.perf_counter()

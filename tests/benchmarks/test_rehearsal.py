@@ -16,6 +16,7 @@ from fp8dist.gemm.matmul import matmul
 from fp8dist.recipe import E4M3, E5M2, ROW
 from tests.library.triton_tools import interpret, needs_triton, reference
 from tests.ranks import run_on_ranks
+from tests.train.data.chats import write_rows
 from tests.train.runs import losses, tiny_arguments, tiny_config, train_all
 
 pytestmark = needs_triton
@@ -35,7 +36,7 @@ def _rehearse(*arguments):
     command = [*torchrun, "-m", "benchmarks.rehearsal", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -59,6 +60,23 @@ def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path, flags, overrides)
     assert losses(tmp_path / "rehearsal") == pytest.approx(expected, rel=0.005)
     assert "computing in torch.bfloat16" in (tmp_path / "rehearsal" / "train.log").read_text()
     assert re.search(r"\| adamw_kernel \| [1-9]", printed)
+
+
+@pytest.mark.slow
+def test_a_compiled_fine_tuning_rehearsal_compiles_once(tmp_path, monkeypatch):
+    pairs = [{"prompt": "q" * (1 + n % 3), "completion": "abcdefghi"[: 1 + n % 9]} for n in range(40)]
+    settings = SHORT | SHIPPED_SWITCHES | {"data__path": write_rows(tmp_path / "pairs.jsonl", pairs)}
+    train_all([tiny_config(tmp_path / "ordinary", **settings)])
+    settings |= {
+        "parallelism__tp": 2,
+        "training__activation_checkpointing": "full",
+        "training__micro_batch": 2,
+    }
+    monkeypatch.setenv("TORCH_LOGS", "recompiles")
+    printed = _rehearse(*tiny_arguments(tmp_path / "rehearsal", **settings), "--training.compile", "true")
+    assert losses(tmp_path / "rehearsal") == pytest.approx(losses(tmp_path / "ordinary"), rel=0.005)
+    assert re.search(r"\| _flash_attention_backward \| 8 ", printed)
+    assert "Recompiling" not in printed
 
 
 def _one_layer():

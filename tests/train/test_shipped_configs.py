@@ -16,7 +16,7 @@ SIZES_AND_PLACES = (
     *(f"model.{name}" for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim")),
     *("model.vocab_size", "model.norm_eps", "model.rope_theta", "training.micro_batch", "run.", "data."),
     *(key for key in TINY if key not in ("optimizer.name", "metrics.health_interval")),
-    "metrics.interval",
+    *("metrics.interval", "model.init_from"),
 )
 
 

@@ -7,7 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from .formats import Format
 
 # A source takes these from [data] unless it sets them itself.
-_INHERITED = {"text_column", "format", "exclude", "allow_nul", "token_bits", "document_end_id"}
+_EXAMPLE_COLUMNS = {"messages_column", "prompt_column", "completion_column"}
+_INHERITED = {
+    "text_column",
+    "format",
+    "exclude",
+    "allow_nul",
+    "token_bits",
+    "document_end_id",
+} | _EXAMPLE_COLUMNS
 
 
 class _Location(BaseModel):
@@ -26,6 +34,16 @@ class _Location(BaseModel):
     dataset_split: str = Field(default="train", description="The dataset's split to train on.")
     text_column: str = Field(
         default="text", description="The column that holds the text or the ids, where there are columns."
+    )
+    messages_column: str | None = Field(
+        default=None,
+        description="The column of conversations to fine-tune on. Default: messages, if no text.",
+    )
+    prompt_column: str | None = Field(
+        default=None, description="The column of prompts to fine-tune on. Default: prompt, if no text."
+    )
+    completion_column: str | None = Field(
+        default=None, description="The column of their completions. Default: completion, if no text."
     )
     format: Format | None = Field(default=None, description="The format of files whose suffix does not say.")
     exclude: list[Annotated[str, Field(min_length=1)]] = Field(
@@ -53,11 +71,19 @@ class _Location(BaseModel):
     def _names_one_place(self) -> Self:
         if self.path and self.dataset:
             raise ValueError("set path or dataset, not both")
+        if self.messages_column and (self.prompt_column or self.completion_column):
+            raise ValueError("set messages_column, or prompt_column and completion_column, not both")
+        if (self.prompt_column or "prompt") == (self.completion_column or "completion"):
+            raise ValueError("prompt_column and completion_column must differ")
         if not self.dataset and (self.dataset_config or self.dataset_revision):
             raise ValueError("dataset_config and dataset_revision need dataset")
         if not (self.dataset or self.path) and self.dataset_split != "train":
             raise ValueError("dataset_split needs dataset, or the path of a saved one")
         return self
+
+    def example_settings(self) -> dict[str, str]:
+        """Those that name the columns of examples, if any are set."""
+        return {key: name for key, name in self.model_dump(include=_EXAMPLE_COLUMNS).items() if name}
 
 
 class SourceConfig(_Location):
@@ -98,6 +124,10 @@ class DataConfig(_Location):
         default=None, description="As format, for validation_path. Default: format."
     )
     allow_overlap: bool = Field(default=False, description="Validate on data that is trained on as well.")
+    mask_documents: bool | None = Field(
+        default=None,
+        description="Keep the documents in a sequence from seeing each other. Default: when fine-tuning.",
+    )
     tokenizer: str = Field(
         default="bytes",
         min_length=1,
@@ -124,7 +154,7 @@ class DataConfig(_Location):
     @model_validator(mode="after")
     def _sources_inherit(self) -> Self:
         self.sources = [
-            source.model_copy(update=self.model_dump(include=_INHERITED - source.model_fields_set))
+            source.model_copy(update=self.model_dump(include=_INHERITED - _own_settings(source)))
             for source in self.sources
         ]
         return self
@@ -143,3 +173,9 @@ class DataConfig(_Location):
         if self.validation_split:
             return self.training_sources()[0].model_copy(update={"dataset_split": self.validation_split})
         return None
+
+
+def _own_settings(source: SourceConfig) -> set[str]:
+    """A source that names any column of its own takes no columns of examples from [data]."""
+    given = source.model_fields_set
+    return given | _EXAMPLE_COLUMNS if given & {"text_column", *_EXAMPLE_COLUMNS} else given

@@ -52,7 +52,7 @@ def _describe(split: str, shards: TokenShards, remark: str) -> str:
     manifest = shards.manifest
     counts = {
         "file": manifest.files,
-        "document": manifest.documents,
+        "example" if manifest.examples else "document": manifest.documents,
         "skipped row": manifest.skipped_rows,
         "token": manifest.tokens,
     }
@@ -60,6 +60,8 @@ def _describe(split: str, shards: TokenShards, remark: str) -> str:
         f"{noun}s not recorded" if count is None else f"{count:,} {noun}{'s' * (count != 1)}"
         for noun, count in counts.items()
     )
+    if manifest.examples:
+        listed += f", of which {manifest.examples.counted_tokens:,} count in the loss"
     return f"{split} data: {listed}{remark}\n  from {manifest.source}, prepared in {str(shards.folder)!r}"
 
 

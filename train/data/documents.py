@@ -33,7 +33,8 @@ def pick_columns(column: str, present: Sequence[str], place: str) -> list[str]:
     if column not in present:
         raise DataError(
             f"{place}: no column {column!r}, only {list(present)}. "
-            "Set data.text_column, or leave a file that is no data out with data.exclude."
+            "Set data.text_column, or leave a file that is no data out with data.exclude. To fine-tune, set "
+            "data.messages_column, or data.prompt_column and data.completion_column."
         )
     return [column, *(name for name in (ATTENTION_MASK, LABELS) if column == IDS and name in present)]
 
@@ -95,7 +96,9 @@ def _row_ids(row: Row, column: str) -> np.ndarray:
     def integers(name: str) -> np.ndarray:
         values = row.fields[name]
         if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
-            raise row.error(f"column {name!r} is not a flat list of whole numbers.")
+            is_chat = isinstance(values, list) and dict in map(type, values)
+            remedy = " For conversations, set data.messages_column." * is_chat
+            raise row.error(f"column {name!r} is not a flat list of whole numbers.{remedy}")
         if len(values) != len(row.fields[column]):
             raise row.error(f"{name!r} and {column!r} differ in length.")
         try:

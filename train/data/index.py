@@ -15,12 +15,21 @@ from .tokenizer import Vocabulary
 
 MANIFEST = "fp8dist-tokens.json"
 FORMAT_VERSION = 1
+EXAMPLES_FORMAT_VERSION = 2
+"""So that a release which would train on the prompts too refuses the folder."""
 CHECKSUMS = "checksums.table"
 DOCUMENTS = "documents.table"
 TOKENS_PER_BLOCK = 1 << 12
 CHECKSUM = np.dtype("<u4")
 DOCUMENT = np.dtype([("end", "<u8"), ("key", "<u8")])
 """Equal documents have equal keys: a length above a CRC-32 of the ids."""
+
+
+class ExampleFacts(BaseModel):
+    counted_tokens: PositiveInt
+    table_sha256: str
+    template: str
+    """A digest of the tokenizer's chat template."""
 
 
 class Manifest(BaseModel):
@@ -41,6 +50,8 @@ class Manifest(BaseModel):
     """None if the folder has no tables."""
     files: int | None = None
     skipped_rows: int | None = None
+    examples: ExampleFacts | None = None
+    """Set if the documents are examples to fine-tune on. `sha256` then covers what counts as well."""
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(self.model_dump(), indent=2))

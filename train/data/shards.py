@@ -15,7 +15,7 @@ from .index import (
     CHECKSUMS,
     DOCUMENT,
     DOCUMENTS,
-    FORMAT_VERSION,
+    EXAMPLES_FORMAT_VERSION,
     MANIFEST,
     TOKENS_PER_BLOCK,
     Manifest,
@@ -57,10 +57,10 @@ def write_shards(
 def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
+        if fields["format_version"] > EXAMPLES_FORMAT_VERSION:
             raise DataError(
                 f"{str(folder)!r} has shard format {fields['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSION}. Upgrade fp8dist, or prepare the data again."
+                f"up to {EXAMPLES_FORMAT_VERSION}. Upgrade fp8dist, or prepare the data again."
             )
         return Manifest.model_validate(fields)
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -2,7 +2,7 @@
 
 import re
 import sysconfig
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,10 +12,15 @@ from typing import Any
 from .config import SourceConfig
 from .documents import passages, pick_columns
 from .errors import DataError
+from .example_rows import example_columns, is_example, read_example
 from .formats import DataFile, format_of
 from .index import MANIFEST
 from .listing import is_saved_dataset, list_files
 from .readers import PlainText, Row, read_file
+
+
+def _columns(config: SourceConfig, present: Sequence[str], place: str) -> list[str]:
+    return example_columns(config, present, place) or pick_columns(config.text_column, present, place)
 
 
 @dataclass
@@ -35,7 +40,7 @@ class Files:
         ]
         # Only what departs from the suffix or from text, so that caches of earlier releases stay valid.
         named = [file.format for file in self.files if file.format != (format_of(file.path) or "text")]
-        return [self.config.text_column, stats, *named]
+        return [self.config.text_column, stats, *named, *self.config.example_settings().items()]
 
     def file_count(self) -> int:
         return len(self.files)
@@ -48,7 +53,10 @@ class Files:
         for file in self.files:
             if not (file.is_compressed and file.format in ("parquet", "arrow")):  # unpacked as a whole
                 with closing(self._read(file, lambda _: None)) as items:
-                    if item := next(items, None):
+                    item = next(items, None)
+                    if isinstance(item, Row) and is_example(self.config, item):
+                        read_example(item)
+                    elif item:
                         next(passages(item), None)
 
     def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
@@ -58,7 +66,7 @@ class Files:
     def _read(
         self, file: DataFile, on_bytes_read: Callable[[int], object]
     ) -> Generator[Row | PlainText, None, None]:
-        columns = partial(pick_columns, self.config.text_column)
+        columns = partial(_columns, self.config)
         return read_file(file, columns, self.config.allow_nul, on_bytes_read)
 
 
@@ -72,6 +80,7 @@ class HubDataset:
         self.settings = config.model_dump(
             include={"path", "dataset", "dataset_config", "dataset_revision", "dataset_split", "text_column"}
         )
+        self.settings |= config.example_settings()
 
     @cached_property
     def _builder(self) -> Any:
@@ -107,7 +116,7 @@ class HubDataset:
         """A split has one schema, so its first row shows what is wrong."""
 
     def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
-        columns = partial(pick_columns, self.config.text_column)
+        columns = partial(_columns, self.config)
         try:
             rows = self._builder.as_streaming_dataset(split=self.config.dataset_split)
             if rows.column_names is not None:  # images and audio are then never decoded

@@ -2,21 +2,25 @@
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from .cache import cached, progress_bar
 from .documents import encode, holds_ids
 from .errors import DataError
+from .example_rows import is_example, of_one_kind
+from .example_shards import write_examples
+from .example_tokens import ExampleEncoder
 from .formats import TOKEN_FORMATS
 from .in_place import index_shards, scan, without_holes
 from .index import FORMAT_VERSION, write_tables
-from .readers import explaining
+from .readers import Row, explaining
 from .shards import TokenShards, read_manifest, shard_files, write_shards
 from .sources import Files, HubDataset, Source
 from .token_files import holds_plain_ids, spans
-from .tokenizer import Tokenizer, Vocabulary
+from .tokenizer import Tokenizer, Vocabulary, digest
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +41,7 @@ class Store:
                 )
             return self._open_shards(source, None)
         if isinstance(source, Files) and all(
-            file.format in TOKEN_FORMATS or holds_plain_ids(file, source.config.text_column)
-            for file in source.files
+            file.format in TOKEN_FORMATS or holds_plain_ids(file, source.config) for file in source.files
         ):
             return self._index(source)
         return self._open_shards(self._tokenise(source), source)
@@ -46,13 +49,25 @@ class Store:
     def _tokenise(self, source: Files | HubDataset) -> Path:
         def fill(folder: Path, on_bytes_read: Callable[[int], object]) -> None:
             source.check()
-            items = source.read(on_bytes_read)
+            items = of_one_kind(source.config, source.read(on_bytes_read))
             first = list(itertools.islice(items, 1))
+            if first and is_example(source.config, first[0]):
+                examples = ExampleEncoder(self.tokenizer).encode(
+                    cast(Iterable[Row], itertools.chain(first, items))
+                )
+                write_examples(folder, examples, source.name, source.file_count(), self.tokenizer)
+                return
             vocabulary = self.vocabulary if any(map(holds_ids, first)) else self.tokenizer.vocabulary()
             runs = encode(itertools.chain(first, items), self.tokenizer)
             write_shards(folder, runs, source.name, source.file_count(), vocabulary)
 
-        return self._cached(source, "Tokenising", self.tokenizer.rules_digest, fill)
+        rules, template = self.tokenizer.rules_digest, digest(self.tokenizer.chat_template)
+        folder = self._cached(source, "Tokenising", rules, fill)
+        # Only reading a source shows whether the template matters to it.
+        examples = read_manifest(folder).examples
+        if examples and examples.template != template:
+            return self._cached(source, "Tokenising", [rules, template], fill)
+        return folder
 
     def _index(self, source: Files) -> TokenShards:
         config, vocabulary = source.config, self.vocabulary

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .config import SourceConfig
 from .documents import ATTENTION_MASK, LABELS, pick_columns
 from .errors import DataError
+from .example_rows import example_columns
 from .formats import DataFile
 from .readers import MappedArrow
 
@@ -51,7 +53,7 @@ def spans(file: DataFile, bits: int, column: str) -> Iterator[Span]:
     return iter([_npy(file) if file.format == "npy" else _llmc(file)])
 
 
-def holds_plain_ids(file: DataFile, column: str) -> bool:
+def holds_plain_ids(file: DataFile, config: SourceConfig) -> bool:
     """Whether this is an Arrow file whose documents are lists of ids that can be read where they lie."""
     if file.format != "arrow" or file.is_compressed:
         return False
@@ -63,7 +65,9 @@ def holds_plain_ids(file: DataFile, column: str) -> bool:
 
     with file.path.open("rb") as stream:
         table = MappedArrow(stream, file.origin)
-    names = pick_columns(column, table.names, file.origin)
+    if example_columns(config, table.names, file.origin):
+        return False
+    names = pick_columns(config.text_column, table.names, file.origin)
     if names[0] == "text" or LABELS in names:
         return False
     batch = next(table.batches(names), None)

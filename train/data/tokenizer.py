@@ -48,6 +48,9 @@ class Tokenizer(ABC):
     """Identifies what each id means. It is stored in shards, so its definition must never change."""
     rules_digest: str
     """Identifies everything that decides how text is split."""
+    pretrained: Any = None
+    """transformers' own tokenizer, if this is one."""
+    chat_template: str | dict[str, str] | None = None
 
     def vocabulary(self, model_vocab_size: int = 0) -> Vocabulary:
         """For ids that were made elsewhere. Without the model's size, for the tokenizer's own."""
@@ -106,7 +109,7 @@ class ByteTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, pretrained: Any) -> None:
         self.name = name
-        self._pretrained = pretrained
+        self.pretrained, self.chat_template = pretrained, pretrained.chat_template
         vocabulary = pretrained.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
 
@@ -135,13 +138,13 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._backend is not None:  # runs on every core
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
             return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
-        encoded = self._pretrained(
+        encoded = self.pretrained(
             list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False
         )
         return [np.array(ids, dtype=np.uint32) for ids in encoded["input_ids"]]
 
     def save(self, folder: str | Path) -> None:
-        self._pretrained.save_pretrained(folder)
+        self.pretrained.save_pretrained(folder)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

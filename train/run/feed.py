@@ -14,7 +14,8 @@ class Feed(NamedTuple):
 
     def summary(self, batches: int) -> str:
         """For a run that reads so many batches in all."""
-        return self.corpus.describe(self.training.epochs(batches))
+        lines = [self.corpus.describe(self.training.epochs(batches)), *self.training.describe()]
+        return "\n".join(lines + (self.validation.describe() if self.validation else []))
 
 
 def open_feed(config: Config, dp_rank: int = 0, dp_size: int = 1) -> Feed:
@@ -29,6 +30,7 @@ def open_feed(config: Config, dp_rank: int = 0, dp_size: int = 1) -> Feed:
         dp_rank=dp_rank,
         dp_size=dp_size,
         vocab_size=config.model.vocab_size,
+        mask_documents=config.data.mask_documents,
     )
     training = batches(split="train")
     validation = batches(split="validation") if corpus.has_validation else None

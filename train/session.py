@@ -74,7 +74,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         # These may take hours, so they come before the process group and its time-outs.
         feed = open_feed(config, layout.dp_rank(rank), layout.dp)
         corpus, batches, validation = feed
-        description = Description(config, corpus.tokenizer, source.description if source else None)
+        description = Description(config, corpus.known_tokenizer, source.description if source else None)
         pretrained_digest = source.record.pretrained_digest if source else ""
         if config.model.init_from and not source:
             pretrained_digest = weights_digest(config.model.init_from)

@@ -27,6 +27,12 @@ class Corpus:
         return self.validation is not None
 
     @property
+    def known_tokenizer(self) -> Tokenizer | None:
+        """None if the ids are beyond the default tokenizer's, and so of one that was never named."""
+        largest = max(shards.manifest.largest_token for shards in self.training)
+        return self.tokenizer if largest < self.tokenizer.vocab_size else None
+
+    @property
     def tokens(self) -> int:
         """Training tokens in all sources."""
         return sum(shards.manifest.tokens for shards in self.training)

@@ -14,13 +14,18 @@ _TOKEN_LISTS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "se
 
 
 class Description:
-    def __init__(self, config: Config, tokenizer: Tokenizer, earlier: Path | None) -> None:
-        """`earlier` is that of the run that this one continues. It stands for `model.init_from`."""
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, earlier: Path | None) -> None:
+        """`earlier` is that of the run that this one continues. It stands for `model.init_from`.
+
+        `tokenizer` is None if the run trains on ids of one that was never named.
+        """
         self.tokenizer, init_from = tokenizer, config.model.init_from
         origin = str(earlier or init_from)
         base = read_config(origin) if origin else {}
         generation = read_generation_config(origin) if origin else None
-        if any(same_place(config.data.tokenizer, place) for place in (init_from, origin)):
+        if tokenizer is None or any(
+            same_place(config.data.tokenizer, place) for place in (init_from, origin)
+        ):
             tokens = {key: base.get(key) for key in _TOKEN_KEYS}
         else:
             tokens = dict(zip(_TOKEN_KEYS, (tokenizer.bos_id, tokenizer.eos_id, None), strict=True))
@@ -33,6 +38,7 @@ class Description:
             self.files[GENERATION_FILE] = generation
 
     def write(self, folder: Path) -> None:
-        self.tokenizer.save(folder)
+        if self.tokenizer:
+            self.tokenizer.save(folder)
         for name, contents in self.files.items():
             (folder / name).write_text(json.dumps(contents, indent=2))

@@ -111,3 +111,4 @@ def test_mixture_counts_each_source_up_and_keeps_its_share(weights):
         assert taken == counts[source]
         counts[source] += 1
     assert np.allclose(counts, 500 * np.array(weights) / sum(weights), atol=len(weights))
+    assert mixture.counts(500) == counts

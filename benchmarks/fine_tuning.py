@@ -53,6 +53,8 @@ def conversations_from(text: str, count: int) -> list[list[dict[str, str]]]:
 def by_transformers(conversations: list) -> Result:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    # Its padding token is the one that ends a turn, whose lookups transformers would give no gradient.
+    model.get_input_embeddings().padding_idx = None
     examples = []
     for messages in conversations:
         ids = torch.tensor(tokenizer.apply_chat_template(messages, return_dict=False))

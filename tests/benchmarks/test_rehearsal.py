@@ -40,21 +40,10 @@ def _rehearse(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "overrides"),
-    [
-        pytest.param(["--no-hopper-cublas"], {}, id="fsdp, eager"),
-        pytest.param(
-            ["--training.compile", "true"],
-            {"parallelism__tp": 2, "training__activation_checkpointing": "full"},
-            id="tp, compiled",
-        ),
-    ],
-)
-def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path, flags, overrides):
-    settings = SHORT | SHIPPED_SWITCHES | overrides
+def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path):
+    settings = SHORT | SHIPPED_SWITCHES
     run_on_ranks(2, train_all, [tiny_config(tmp_path / "ordinary", **settings)])
-    printed = _rehearse(*tiny_arguments(tmp_path / "rehearsal", **settings), *flags)
+    printed = _rehearse(*tiny_arguments(tmp_path / "rehearsal", **settings), "--no-hopper-cublas")
     expected = losses(tmp_path / "ordinary")
     assert expected[-1] < 0.95 * expected[0]
     assert losses(tmp_path / "rehearsal") == pytest.approx(expected, rel=0.005)
@@ -63,7 +52,7 @@ def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path, flags, overrides)
 
 
 @pytest.mark.slow
-def test_a_compiled_fine_tuning_rehearsal_compiles_once(tmp_path, monkeypatch):
+def test_a_tensor_parallel_rehearsal_of_fine_tuning_compiles_once(tmp_path, monkeypatch):
     pairs = [{"prompt": "q" * (1 + n % 3), "completion": "abcdefghi"[: 1 + n % 9]} for n in range(40)]
     settings = SHORT | SHIPPED_SWITCHES | {"data__path": write_rows(tmp_path / "pairs.jsonl", pairs)}
     train_all([tiny_config(tmp_path / "ordinary", **settings)])

@@ -87,4 +87,4 @@ def test_layouts_and_a_resume_change_only_rounding(tmp_path, settings):
 def test_smollm2_instruct_has_the_loss_and_gradient_of_transformers():
     conversations = fine_tuning.conversations_from(Path(textwrap.__file__).read_text(), 3)
     ours = fine_tuning.by_the_trainer(conversations, fine_tuning.VARIANTS["packed, micro-batches of 1"])
-    assert ours == pytest.approx(fine_tuning.by_transformers(conversations), rel=1e-4)
+    assert list(ours) == pytest.approx(list(fine_tuning.by_transformers(conversations)), rel=2e-5)

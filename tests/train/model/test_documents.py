@@ -12,14 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
 
 import fp8dist
 from benchmarks.cuda_path import cuda_path_on_cpu, modelled_attention
 from fp8dist_train.architecture import Architecture
 from fp8dist_train.batch import NOT_COUNTED, Batch
 from fp8dist_train.model import Llama, documents
+from fp8dist_train.parallelize import apply_tensor_parallel
 from fp8dist_train.step import compute_gradients
 from tests.library.triton_tools import interpret, needs_triton, reference
+from tests.ranks import run_on_ranks
 
 SHAPE = Architecture(dim=32, n_layers=2, n_heads=4, n_kv_heads=2, ffn_dim=48, vocab_size=61, rope_theta=50)
 SEQ_LEN = 16
@@ -115,6 +118,27 @@ def test_variable_length_attention_compiles_once_for_any_number_of_documents(che
             assert_as_if_alone(model, packed(layout), 0.03)
     assert counters["stats"]["unique_graphs"] == 1
     assert launches["_flash_attention_backward"] == SHAPE.n_layers * len(LAYOUTS)
+
+
+def _compiled_under_tensor_parallel():
+    mesh = init_device_mesh("cpu", (2,))
+    for dtype, checkpointing in ((torch.bfloat16, "full"), (torch.float32, "none")):
+        model = fp8dist.convert(llama(activation_checkpointing=checkpointing).to(dtype))
+        apply_tensor_parallel(model, mesh)
+        model.compile_blocks(is_tensor_parallel=True)
+        torch.compiler.reset()
+        counters.clear()
+        with flash_on_cpu(), torch.compiler.set_stance(force_backend="aot_eager"):
+            for batch in map(packed, LAYOUTS[:3]):
+                expected, _ = one_by_one(llama(), batch)
+                assert compute_gradients(model, batch, 2).item() == pytest.approx(expected, rel=0.01)
+        assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_so_do_tensor_parallel_blocks_and_the_mask():
+    run_on_ranks(2, _compiled_under_tensor_parallel)
 
 
 @pytest.mark.each_torch

@@ -104,6 +104,8 @@ def prepare(config: DataConfig, model_vocab_size: int = 0) -> Corpus:
     except OSError as error:
         raise DataError(f"Cannot prepare the data in {str(cache)!r} (data.cache_dir): {error}") from error
     _refuse_bytes_beside_ids([*shards, held_out_shards], tokenizer)
+    if config.mask_documents:
+        _refuse_unknown_bounds(shards, tokenizer)
     if held_out_shards and not config.allow_overlap:
         refuse_shared_documents(overlap, held_out_shards)
     return Corpus(shards, [source.weight for source in sources] or [1.0], held_out_shards, tokenizer, overlap)
@@ -119,6 +121,15 @@ def _refuse_bytes_beside_ids(sources: Sequence[TokenShards | None], tokenizer: T
             f"{as_bytes[0]} is read as bytes, and {foreign[0]} holds the ids of another tokenizer. "
             "Set data.tokenizer to that one."
         )
+
+
+def _refuse_unknown_bounds(sources: Sequence[TokenShards], tokenizer: Tokenizer) -> None:
+    for manifest in (shards.manifest for shards in sources):
+        if manifest.largest_token >= tokenizer.vocab_size and manifest.documents == manifest.files:
+            raise DataError(
+                f"data.mask_documents needs to know where documents end in {manifest.source}. "
+                "Set data.tokenizer or data.document_end_id."
+            )
 
 
 def _refuse_idle_formats(sources: Sequence[Source | None]) -> None:

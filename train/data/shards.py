@@ -2,6 +2,8 @@
 
 import bisect
 import json
+import os
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -28,7 +30,7 @@ TOKENS_PER_SHARD = 1 << 30
 SPANS = "spans.table"
 SPAN = np.dtype([("start", "<i8"), ("file", "<i4"), ("dtype", "S4"), ("offset", "<i8")])
 """From token `start` up to the next span's, ids lie side by side in a file, from byte `offset` on."""
-_SPOT_CHECKS = 1024
+_SPOT_CHECKS = 512
 
 
 def write_shards(
@@ -101,11 +103,12 @@ class TokenShards:
         self.documents = self._table(DOCUMENTS, DOCUMENT, manifest.documents)
         if self.documents["end"][-1] != manifest.tokens:
             raise damaged(folder, f"{DOCUMENTS} does not end with the tokens")
-        # Each map holds a file descriptor.
-        self._map = lru_cache(maxsize=128)(lambda file: np.memmap(paths[file], mode="r").view(np.ndarray))
-        # A file that is spoilt as a whole then shows before the run, not hours into it.
-        for start in self._spans["start"][:: -(-len(self._spans) // _SPOT_CHECKS)]:
-            self.read_into(np.empty(1, np.int64), int(start))
+        self._open = lru_cache(maxsize=128)(lambda file: _OpenFile(paths[file]))
+        # Large damage then shows before the run, not hours into it, at a cost that does not grow.
+        firsts = self._spans["start"][:: -(-len(self._spans) // _SPOT_CHECKS)] // TOKENS_PER_BLOCK
+        spread = np.linspace(0, len(self._checksums) - 1, _SPOT_CHECKS).round()
+        for block in np.union1d(firsts, spread):
+            self.read_into(np.empty(1, np.int64), int(block) * TOKENS_PER_BLOCK)
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         """Reads whole blocks, and compares each with its checksum."""
@@ -139,9 +142,7 @@ class TokenShards:
                 span, dtype = span + 1, np.dtype(code.decode())
                 end = min(int(starts[span]), stop) if span < len(starts) else stop
                 offset += (position - first) * dtype.itemsize
-                ids[position - start : end - start] = np.frombuffer(
-                    self._map(file), dtype, end - position, offset
-                )
+                ids[position - start : end - start] = self._open(file).read(dtype, end - position, offset)
                 position = end
         except (OSError, ValueError, TypeError, IndexError) as error:
             raise self._changed(position, f" ({error})") from error
@@ -164,6 +165,17 @@ class TokenShards:
             return np.memmap(self.folder / name, dtype, mode="r").view(np.ndarray)
         except (OSError, ValueError) as error:
             raise damaged(self.folder, f"{name}: {error}") from error
+
+
+class _OpenFile:
+    """Read and not mapped: a file that is cut short then raises, where a map would kill the process."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, dtype: np.dtype, count: int, offset: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._descriptor, count * dtype.itemsize, offset), dtype, count)
 
 
 def _shard_path(folder: Path, index: int) -> Path:

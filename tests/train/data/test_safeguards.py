@@ -25,10 +25,11 @@ def overwrite(path, offset, content):
         file.write(content)
 
 
-def test_a_shard_of_zeros_is_refused_at_the_start(prepared, tmp_path, monkeypatch):
+@pytest.mark.parametrize("offset", [0, 8192])
+def test_zeros_in_a_shard_are_refused_at_the_start(prepared, tmp_path, monkeypatch, offset):
     monkeypatch.setattr(shards, "TOKENS_PER_SHARD", 8192)
     path = write_rows(tmp_path / "a.jsonl", range(1000))
-    (prepared(path).training[0].folder / "00001.bin").write_bytes(bytes(2 * 8192))
+    overwrite(prepared(path).training[0].folder / "00001.bin", offset, bytes(2 * 8192 - offset))
     with pytest.raises(DataError, match=r"00001\.bin' is damaged"):
         prepared(path)
 
@@ -42,6 +43,9 @@ def test_one_changed_token_stops_the_read_that_meets_it(prepared, tmp_path, name
     source.read_into(np.empty(20_000, np.int64), 0)
     with pytest.raises(DataError, match="is damaged"):
         source.read_into(np.empty(3, np.int64), 20_997)
+    source.files[0].write_bytes(b"")
+    with pytest.raises(DataError, match="is damaged"):
+        source.read_into(np.empty(3, np.int64), 0)
 
 
 def test_a_damaged_table_of_documents_is_noticed(prepared, tmp_path):

@@ -162,6 +162,7 @@ def json_row(**row):
         ("a.bin", IDS.astype("<u2").tofile, {"vocabulary": 128256}, "outside the vocabulary.*token_bits"),
         ("a.bin", IDS.astype("<u2").tofile, {"vocabulary": END}, "token 50256, outside"),
         ("a.bin", IDS.astype("<u2").tofile, {"vocabulary": 0}, "data.tokenizer"),
+        ("a.bin", IDS.astype("<u2").tofile, {"mask_documents": True}, "data.document_end_id"),
         ("a.bin", write_llmc, {}, "llm.c's header"),
         ("a.bin", IDS.astype("<u2").tofile, {"format": "llm.c"}, "does not start with the header"),
         ("a.bin", cut_short(write_llmc), {"format": "llm.c"}, "promises"),

@@ -4,14 +4,25 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 Format = Literal[
-    "text", "jsonl", "csv", "tsv", "raw-tsv", "parquet", "arrow", "bin", "llm.c", "megatron", "npy"
+    "text",
+    "jsonl",
+    "csv",
+    "semicolon-csv",
+    "tsv",
+    "raw-tsv",
+    "parquet",
+    "arrow",
+    "bin",
+    "llm.c",
+    "megatron",
+    "npy",
 ]
 FORMATS: tuple[Format, ...] = get_args(Format)
 TOKEN_FORMATS = {"bin", "llm.c", "megatron", "npy"}
 COMPRESSIONS = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
 ARCHIVES = {".tar", ".tgz", ".zip"}
 
-_TABLES: tuple[Format, ...] = ("csv", "tsv", "raw-tsv")
+_TABLES: tuple[Format, ...] = ("csv", "semicolon-csv", "tsv", "raw-tsv")
 # What a suffix means, then what else tools write under it.
 _BY_SUFFIX: dict[str, tuple[Format, ...]] = {
     ".txt": ("text", "jsonl", *_TABLES),

@@ -57,6 +57,7 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 _DIALECTS: dict[str, dict[str, Any]] = {
     "csv": {"delimiter": ","},
+    "semicolon-csv": {"delimiter": ";"},
     "tsv": {"delimiter": "\t"},
     "raw-tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
 }
@@ -191,7 +192,8 @@ def _read_delimited(lines: Iterable[str], file: DataFile, columns: Columns) -> I
                     yield Row(dict.fromkeys(picked), file.origin, position)
             elif not header:
                 header = cells
-                picked = columns(header, f"{file.origin}, whose header is taken to be {position}")
+                hint = " (data.format may be csv, semicolon-csv or tsv)" * (len(header) == 1)
+                picked = columns(header, f"{file.origin}, read as {file.format}{hint}, header in {position}")
                 if twice := [name for name in picked if header.count(name) > 1]:
                     raise DataError(f"{file.origin} has two columns called {twice[0]!r}.")
             elif len(cells) != len(header):

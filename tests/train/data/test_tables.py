@@ -41,6 +41,13 @@ def test_tables(prepared, tmp_path, name):
     assert (shards.manifest.documents, shards.manifest.skipped_rows) == (4, 2)
 
 
+def test_semicolons(prepared, tmp_path):
+    TABLE.to_pandas().to_csv(tmp_path / "a.csv", sep=";")
+    assert all_tokens(prepared(tmp_path / "a.csv", format="semicolon-csv").training[0]) == packed_bytes(
+        *DOCUMENTS
+    )
+
+
 def test_quotes_as_plain_text(prepared, tmp_path):
     (tmp_path / "a.tsv").write_text('text\tid\n"No," he said.\t1\n')
     with pytest.raises(DataError, match=r"line 2: broken quoting.*raw-tsv"):
@@ -55,7 +62,7 @@ def test_quotes_as_plain_text(prepared, tmp_path):
     [
         ("a.csv", b"text\none\ntwo, three\n", "line 3: 2 cells under a header of 1"),
         ("a.csv", b'text\none\n"two\nthree\n', "line 3: broken quoting"),
-        ("a.csv", b"id;text\n1;one\n", r"no column 'text', only \['id;text'\]"),
+        ("a.csv", b"id;text\n1;one\n", r"semicolon-csv.*no column 'text', only \['id;text'\]"),
         ("a.csv", b"text,text\n1,2\n", "two columns"),
         ("a.csv", pd.DataFrame({"input_ids": [[1, 2]]}).to_csv().encode(), "not a flat list"),
         ("a.csv", "text\none\n".encode("utf-16-le"), "UTF-16"),

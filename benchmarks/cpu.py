@@ -66,7 +66,8 @@ def _scale_refresh(model: nn.Sequential, name: str) -> Callable[[], None]:
         return lambda: precompute_float8_dynamic_scale_for_fsdp(model)
     with torch.no_grad():
         model(torch.zeros(1, 128))
-    return lambda: model[0].gather.batch.refresh(model, torch.zeros(1))
+    state = model[0].weight_state
+    return lambda: state.root.measure_for(state, torch.zeros(1))
 
 
 def time_many_layers(small: bool) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fp8dist.cast import definition, hardware
 from fp8dist.cast.operands import Quantized
-from fp8dist.gemm import matmul
+from fp8dist.gemm import table
 from fp8dist_train.run import build
 
 from . import cuda_attention
@@ -109,7 +109,7 @@ def modelled_attention(launches: Counter[str]) -> Iterator[None]:
 
 @contextmanager
 def _without_fallbacks() -> Iterator[None]:
-    emulate, quantize = matmul._emulate, definition.quantize
+    emulate, quantize = table.emulated, definition.quantize
 
     # An empty tensor leaves a GPU nothing to do either.
     def refuse_product(a: Quantized, b: Quantized, *args: Any, **kwargs: Any) -> Tensor:
@@ -122,7 +122,12 @@ def _without_fallbacks() -> Iterator[None]:
             raise LeftTheCudaPath("a cast ran in plain PyTorch, and not in a kernel")
         return quantize(matrix, *args, **kwargs)
 
-    with _replaced(emulate, refuse_product), _replaced(quantize, refuse_cast):
+    refused = {key: refuse_product for key, call in table.CALLS.items() if call is emulate}
+    with (
+        _replaced(emulate, refuse_product),
+        mock.patch.dict(table.CALLS, refused),
+        _replaced(quantize, refuse_cast),
+    ):
         yield
 
 
@@ -134,7 +139,7 @@ def cuda_path_on_cpu(hopper_cublas: bool = True) -> Iterator[Calls]:
     importlib.import_module("fp8dist_train.session")
     with (
         hardware.as_on_h100(),
-        _replaced(hardware.has_hopper_cublas, lambda device: hopper_cublas),
+        _replaced(hardware.architecture, lambda device: "hopper" if hopper_cublas else "other"),
         _replaced(compute_dtype, lambda config, device: compute_dtype(config, torch.device("cuda"))),
         _interpreted_kernels(calls.launches),
         _modelled_products(calls.products, hopper_cublas),

@@ -1,6 +1,7 @@
 """FP8 training for PyTorch's FSDP2 and tensor parallel."""
 
 from . import ops
+from ._torch import overrides as _overrides  # noqa: F401
 from .layers.linear import Float8Linear
 from .model.accumulate import accumulate_gradients
 from .model.conversion import convert, describe

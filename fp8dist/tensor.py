@@ -1,22 +1,39 @@
 """Float8Tensor: FP8 bytes and their scales, standing for a high-precision tensor."""
 
-import contextlib
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ._torch.dtensors import map_local, waited
-from ._torch.internals import plain_tangent, tree_leaves, tree_map_only, with_shape
-from .cast.definition import refine_scale
+from ._torch.dtensors import local_shard, map_local, waited
+from ._torch.internals import (
+    TO_COPY,
+    UNSAFE_VIEW,
+    no_torch_function,
+    plain_tangent,
+    tree_leaves,
+    tree_map_only,
+    with_shape,
+    wrapper_of,
+    written_by,
+)
 from .cast.operands import Producer, Quantized, Target, as_matrix
 from .cast.quantize import dequantize, quantize
+from .cast.tiles import refine_scale
 from .gemm.matmul import matmul_any_tiles
 from .recipe import WHOLE, Cast, Recipe, Tile, resolve_recipe
-from .weights.shard import local_shard
 
 aten = torch.ops.aten
+
+
+class Guard(NamedTuple):
+    """On a cast that the user did not ask for, whose rounded values must not pass for the original's."""
+
+    message: str
+    # While this is true, the values may be computed with, though not stored.
+    is_lifted: Callable[[], bool] | None = None
 
 
 class Float8Tensor(Tensor):
@@ -29,23 +46,31 @@ class Float8Tensor(Tensor):
     fp8: Tensor
     scale: Tensor
     scale_tile: Tile
+    guard: Guard | None
     # What its producer keeps for backward anyway, if the values can be worked out from that.
     origin: Producer | None = None
 
-    def __new__(cls, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> "Float8Tensor":
-        # A view must be an inference tensor exactly if its base is one.
-        with _inference_mode_like(fp8):
-            self = Tensor._make_wrapper_subclass(
-                cls, fp8.shape, fp8.stride(), fp8.storage_offset(), dtype=dtype, device=fp8.device
-            )
-        self.fp8, self.scale, self.scale_tile = fp8, scale, tile
+    def __new__(
+        cls, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype, guard: Guard | None = None
+    ) -> "Float8Tensor":
+        self = wrapper_of(cls, fp8, dtype)
+        self.fp8, self.scale, self.scale_tile, self.guard = fp8, scale, tile, guard
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def from_matrix(cls, matrix: Quantized, shape: tuple[int, ...], dtype: torch.dtype) -> "Float8Tensor":
         return cls(matrix.data.reshape(shape), matrix.scale, matrix.tile, dtype)
+
+    def alike(
+        self, fp8: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype | None = None
+    ) -> "Float8Tensor":
+        return Float8Tensor(fp8, scale, tile, dtype or self.dtype, self.guard)
+
+    def check_guard(self, stores: bool = False) -> None:
+        if self.guard and (stores or self.guard.is_lifted is None or not self.guard.is_lifted()):
+            raise RuntimeError(self.guard.message)
 
     def matrix(self) -> Quantized:
         return Quantized(as_matrix(self.fp8), self.scale, self.scale_tile)
@@ -60,8 +85,10 @@ class Float8Tensor(Tensor):
             f"tile={self.scale_tile}, device={self.device})"
         )
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Tile, torch.dtype]]:
-        return ["fp8", "scale"], (self.scale_tile, self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        # A graph is traced once, so it can only keep a guard that is never lifted.
+        guard = None if self.guard and self.guard.is_lifted else self.guard
+        return ["fp8", "scale"], (self.scale_tile, self.dtype, guard)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -70,6 +97,7 @@ class Float8Tensor(Tensor):
         return Float8Tensor(inner["fp8"], inner["scale"], *context)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self.check_guard(stores=True)
         # Plain pickle cannot read FP8 storage back.
         fields = (self.fp8.view(torch.uint8), self.fp8.dtype, self.scale, self.scale_tile, self.dtype)
         return _unpickle, (*fields, self.requires_grad, isinstance(self, nn.Parameter))
@@ -98,8 +126,10 @@ class Float8Tensor(Tensor):
                 result = _view(func, *args, **kwargs)
         if result is not NotImplemented:
             return result
-        _refuse_writes(func, args, kwargs)
-        args, kwargs = tree_map_only(Float8Tensor, _values, (args, kwargs))
+        written = written_by(func, args, kwargs)
+        if any(isinstance(tensor, Float8Tensor) for tensor in written):
+            raise NotImplementedError(f"{func} would write to a Float8Tensor; call .dequantize() first")
+        args, kwargs = tree_map_only(Float8Tensor, lambda each: plain(each, bool(written)), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -115,11 +145,14 @@ def matrix_of(tensor: Tensor) -> Tensor | Quantized:
     return tensor.matrix() if isinstance(tensor, Float8Tensor) else as_matrix(plain(tensor))
 
 
-def plain(tensor: Tensor) -> Tensor:
+def plain(tensor: Tensor, stores: bool = False) -> Tensor:
     """The values of a local tensor, with no subclass around them. For use outside autograd."""
     if type(tensor) is Tensor:
         return tensor
-    return _values(tensor) if isinstance(tensor, Float8Tensor) else local_shard(waited(tensor))
+    if not isinstance(tensor, Float8Tensor):
+        return local_shard(waited(tensor))
+    tensor.check_guard(stores)
+    return _values(tensor)
 
 
 class _ToFloat8(torch.autograd.Function):
@@ -166,22 +199,8 @@ def _unpickle(
     return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
-def _inference_mode_like(tensor: Tensor) -> Any:
-    if torch.is_inference_mode_enabled() == tensor.is_inference():
-        return contextlib.nullcontext()
-    return torch.inference_mode(tensor.is_inference())
-
-
 def _values(tensor: Float8Tensor) -> Tensor:
     return with_shape(dequantize(tensor.matrix(), tensor.dtype).contiguous(), tensor.shape)
-
-
-def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    for argument in func._schema.arguments:
-        is_written = argument.alias_info is not None and argument.alias_info.is_write
-        if is_written and any(isinstance(t, Float8Tensor) for t in tree_leaves(given.get(argument.name))):
-            raise NotImplementedError(f"{func} would write to a Float8Tensor; call .dequantize() first")
 
 
 def _product(func: Any, *operands: Tensor, beta: float = 1, alpha: float = 1) -> Any:
@@ -190,6 +209,8 @@ def _product(func: Any, *operands: Tensor, beta: float = 1, alpha: float = 1) ->
         return NotImplemented
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0] or a.dtype != b.dtype:
         raise RuntimeError(f"{func} cannot multiply {a} by {b}")
+    a.check_guard()
+    b.check_guard()
     if addend and addend[0].shape == b.shape[1:] and beta == alpha == 1:
         return matmul_any_tiles(a.matrix(), b.matrix().t(), a.dtype, plain(addend[0]))
     product = matmul_any_tiles(a.matrix(), b.matrix().t(), a.dtype)
@@ -203,20 +224,20 @@ def _view(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
     scale, tile = tensor.scale, tensor.scale_tile
     if func in (aten.t.default, aten.transpose.int, aten.permute.default) and tensor.dim() == 2:
         swaps = func is aten.t.default or (args[0][0] % 2 if len(args) == 1 else (args[0] - args[1]) % 2)
-        return Float8Tensor(viewed, *(tensor.matrix().t()[1:] if swaps else (scale, tile)), tensor.dtype)
+        return tensor.alike(viewed, *(tensor.matrix().t()[1:] if swaps else (scale, tile)))
     same_size = isinstance(viewed, Tensor) and viewed.numel() == tensor.numel()
     if func in _ORDER_KEEPING_VIEWS and same_size and viewed.shape[-1:] == tensor.shape[-1:]:
-        same_matrix = Float8Tensor(viewed, scale, tile, tensor.dtype)
+        same_matrix = tensor.alike(viewed, scale, tile)
         same_matrix.origin = tensor.origin
         return same_matrix
     if tile == WHOLE:
-        return tree_map_only(Tensor, lambda fp8: Float8Tensor(fp8, scale, tile, tensor.dtype), viewed)
+        return tree_map_only(Tensor, lambda fp8: tensor.alike(fp8, scale, tile), viewed)
 
     # This view cuts across tiles, so each element takes its own scale along.
     scale = refine_scale(scale, tile, (math.prod(tensor.shape[:-1]), *tensor.shape[-1:]), (1, 1))
     scales = func(scale.contiguous().view(tensor.shape), *args, **kwargs)
     pairs = zip(tree_leaves(viewed), tree_leaves(scales), strict=True)
-    views = [Float8Tensor(fp8, as_matrix(each), (1, 1), tensor.dtype) for fp8, each in pairs]
+    views = [tensor.alike(fp8, as_matrix(each), (1, 1)) for fp8, each in pairs]
     return views[0] if isinstance(viewed, Tensor) else views
 
 
@@ -226,7 +247,7 @@ def _as_strided(func: Any, tensor: Float8Tensor, size: Any, stride: Any, offset:
         tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and same_offset
     ):
         raise NotImplementedError(f"{func} cannot re-stride a tiled Float8Tensor; call .dequantize() first")
-    return Float8Tensor(func(tensor.fp8, size, stride, offset), tensor.scale, tensor.scale_tile, tensor.dtype)
+    return tensor.alike(func(tensor.fp8, size, stride, offset), tensor.scale, tensor.scale_tile)
 
 
 def _reinterpret(func: Any, *args: Any) -> Tensor:
@@ -234,7 +255,9 @@ def _reinterpret(func: Any, *args: Any) -> Tensor:
 
 
 def _clone(func: Any, tensor: Float8Tensor, **kwargs: Any) -> Tensor:
-    return Float8Tensor(func(tensor.fp8, **kwargs), tensor.scale.clone(), tensor.scale_tile, tensor.dtype)
+    if tensor.guard and tensor.guard.is_lifted:
+        tensor.check_guard()
+    return tensor.alike(func(tensor.fp8, **kwargs), tensor.scale.clone(), tensor.scale_tile)
 
 
 def _convert(func: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
@@ -242,7 +265,7 @@ def _convert(func: Any, tensor: Float8Tensor, dtype: torch.dtype | None = None, 
     if not dtype.is_floating_point or dtype.itemsize < 2:
         return NotImplemented
     fp8 = func(tensor.fp8, **kwargs)
-    return Float8Tensor(fp8, tensor.scale.to(fp8.device, copy=True), tensor.scale_tile, dtype)
+    return tensor.alike(fp8, tensor.scale.to(fp8.device, copy=True), tensor.scale_tile, dtype)
 
 
 def _new_like(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -259,7 +282,7 @@ _ORDER_KEEPING_VIEWS = {
     aten.squeeze.dims,
     aten.unsqueeze.default,
     aten.view.default,
-    aten._unsafe_view.default,
+    UNSAFE_VIEW,
 }
 
 _HANDLERS: dict[Any, Any] = {
@@ -268,7 +291,7 @@ _HANDLERS: dict[Any, Any] = {
     aten.as_strided.default: _as_strided,
     aten.view.dtype: _reinterpret,
     aten.clone.default: _clone,
-    aten._to_copy.default: _convert,
+    TO_COPY: _convert,
     aten.t.default: _view,
     **dict.fromkeys(_ORDER_KEEPING_VIEWS, _view),
     **dict.fromkeys(

@@ -1,7 +1,6 @@
 """The two optimizers behind one interface, and the learning-rate schedule."""
 
 import math
-from collections import defaultdict
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 import fp8dist
-from fp8dist.optim.clipping import total_norm
-
-from .shards import local_values
+from fp8dist.optim.clipping import ClippingOptimizer, Shard
 
 OptimizerName = Literal["adamw", "adamw_bf16"]
 Decay = Literal["cosine", "linear", "constant"]
@@ -19,55 +16,31 @@ Decay = Literal["cosine", "linear", "constant"]
 WEIGHT_DTYPES: dict[OptimizerName, torch.dtype] = {"adamw": torch.float32, "adamw_bf16": torch.bfloat16}
 
 
-class ClippedAdamW(torch.optim.Optimizer):
-    """PyTorch's fused AdamW kernel with the contract of `fp8dist.AdamW`.
+class ClippedAdamW(ClippingOptimizer):
+    """PyTorch's fused AdamW kernel, whose inputs for loss scaling clip and skip on the device."""
 
-    The kernel's inputs for loss scaling do the clipping, and skip a non-finite step on the device.
-    """
-
-    grad_norm: Tensor
-
-    def __init__(self, params: Any, max_grad_norm: float | None = None, **defaults: Any) -> None:
-        super().__init__(params, defaults)
-        self.max_grad_norm = max_grad_norm
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        parameters = _parameters(self)
-        grads = [None if parameter.grad is None else local_values(parameter.grad) for parameter in parameters]
-        self.grad_norm = total_norm(parameters, grads, parameters[0].device)
-        excess = (self.grad_norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
-        skip = (~self.grad_norm.isfinite()).float()
-        for group in self.param_groups:
-            lists = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                if not (state := self.state[parameter]):  # It was frozen when the optimizer was built.
-                    state |= _zero_state(parameter, parameter.dtype)
-                for key, tensor in {"param": parameter, "grad": parameter.grad, **state}.items():
-                    lists[key].append(local_values(tensor))
-            adamw(
-                lists["param"],
-                lists["grad"],
-                lists["exp_avg"],
-                lists["exp_avg_sq"],
-                [],
-                lists["step"],
-                fused=True,
-                grad_scale=excess,
-                found_inf=skip,
-                amsgrad=False,
-                maximize=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-            )
+    def update(self, shards: list[Shard], group: dict[str, Any], clip: Tensor) -> None:
+        adamw(
+            [shard.weight for shard in shards],
+            [shard.grad for shard in shards],
+            [shard.exp_avg for shard in shards],
+            [shard.exp_avg_sq for shard in shards],
+            [],
+            [shard.step for shard in shards],
+            fused=True,
+            grad_scale=clip.reciprocal() if self.max_grad_norm else None,
+            found_inf=clip.isnan().float(),
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )
 
 
-Optimizer: TypeAlias = "ClippedAdamW | fp8dist.AdamW"
+Optimizer: TypeAlias = ClippingOptimizer
 
 
 def build_optimizer(
@@ -93,25 +66,10 @@ def build_optimizer(
         groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm
     )
     # Now, not in the first update: a checkpoint loads into it, and the first step shows whether all fits.
-    state = {
-        index: _zero_state(parameter, WEIGHT_DTYPES[name])
-        for index, parameter in enumerate(_parameters(optimizer))
-        if parameter.requires_grad
-    }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for parameter in (parameter for group in groups for parameter in group["params"]):
+        if parameter.requires_grad:
+            optimizer.state_of(parameter)
     return optimizer
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _zero_state(parameter: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {
-        "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-        "exp_avg": torch.zeros_like(parameter, dtype=dtype),
-        "exp_avg_sq": torch.zeros_like(parameter, dtype=dtype),
-    }
 
 
 def lr_fraction(

@@ -5,20 +5,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from .internals import functional_collectives
-
 
 def to_local(tensor: DTensor, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-    local = tensor.to_local(grad_placements=grad_placements)
-    return waited(local)
+    local = waited(tensor.to_local(grad_placements=grad_placements))
+    if not torch.compiler.is_compiling() and local is not tensor._local_tensor:
+        # Autograd counts a write to a DTensor on the DTensor alone, so whoever saves this must save that.
+        local.dtensor = tensor  # type: ignore[attr-defined]
+    return local
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The very tensor inside a DTensor, where `to_local` gives a view."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a parameter or gradient, on the same memory and without a weight's marker."""
+    return getattr(local := local_tensor(tensor), "values_", local)
 
 
 def waited(tensor: Tensor) -> Tensor:
     """A plain tensor in place of the result of a collective that may still be in flight."""
-    if isinstance(tensor, functional_collectives.AsyncCollectiveTensor):
+    if isinstance(tensor, AsyncCollectiveTensor):
         return _Wait.apply(tensor)
     return tensor
 
@@ -66,9 +82,12 @@ def local_parameter(parameter: Tensor, grad_placements: Sequence[Placement]) -> 
     """A parameter's shard. Backward sums partial gradients, so `.grad` is placed like the parameter."""
     if not isinstance(parameter, DTensor):
         return parameter
-    if any(placement.is_partial() for placement in grad_placements):
-        parameter = parameter.redistribute(placements=parameter.placements)
-    return to_local(parameter, grad_placements)
+    if not any(placement.is_partial() for placement in grad_placements):
+        return to_local(parameter, grad_placements)
+    local = to_local(parameter.redistribute(placements=parameter.placements), grad_placements)
+    if hasattr(local, "dtensor"):
+        local.dtensor = parameter
+    return local
 
 
 class _Wait(torch.autograd.Function):

@@ -2,15 +2,18 @@
 
 import functools
 import importlib.util
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from .._torch.internals import has_no_data
 from .opaque import is_left_to_compiler
+
+# By FP8 units: Hopper's with cuBLAS 12.9, which takes row and block scales; any others; none.
+Architecture = Literal["hopper", "other", "none"]
 
 _stand_ins = {"meta"}
 
@@ -32,7 +35,7 @@ def as_on_h100() -> Iterator[None]:
 def _set_stand_ins(device_types: set[str]) -> None:
     global _stand_ins
     _stand_ins = device_types
-    for cached in (why_emulated, has_hopper_cublas, _runs_triton):
+    for cached in (why_emulated, architecture, _runs_triton):
         cached.cache_clear()
 
 
@@ -42,34 +45,35 @@ def _stands_for_h100(device: torch.device) -> bool:
 
 
 @functools.cache
-def why_emulated(device: torch.device, blockwise: bool = False) -> str | None:
+def why_emulated(device: torch.device) -> str | None:
     """None if `device` multiplies FP8 matrices itself."""
     if _stands_for_h100(device):
         return None
     if device.type != "cuda":
         return f"{device.type} has no FP8 matrix units"
-    name = torch.cuda.get_device_name(device)
     if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 9):
-        return f"{name} is not an NVIDIA GPU of compute capability 8.9 or later"
-    if blockwise and not has_hopper_cublas(device):
-        return f"blockwise scales need compute capability 9.0 and CUDA 12.9; this is {name}"
+        return f"{torch.cuda.get_device_name(device)} is not an NVIDIA GPU of compute capability 8.9 or later"
     return None
 
 
 @functools.cache
-def has_hopper_cublas(device: torch.device) -> bool:
-    """Whether cuBLASLt takes rowwise and blockwise scales here."""
-    if device.type != "cuda" or _stands_for_h100(device):
-        return True
-    cuda = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
-    return torch.cuda.get_device_capability(device)[0] == 9 and cuda >= (12, 9)
+def architecture(device: torch.device) -> Architecture:
+    if why_emulated(device) is not None:
+        return "none"
+    if _stands_for_h100(device):
+        return "hopper"
+    cuda = tuple(int(part) for part in str(torch.version.cuda).split("."))
+    return "hopper" if torch.cuda.get_device_capability(device)[0] == 9 and cuda >= (12, 9) else "other"
 
 
-def multiplies_fp8(device: torch.device, blockwise: bool) -> bool:
-    reason = why_emulated(device, blockwise)
-    if reason is not None and device.type != "cpu":
-        _warn_once(reason)
-    return reason is None
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
 def uses_kernels(tensor: Tensor) -> bool:
@@ -89,10 +93,3 @@ def used_on_this_stream(tensor: Tensor) -> None:
 @functools.cache
 def _runs_triton(device: torch.device) -> bool:
     return why_emulated(device) is None and importlib.util.find_spec("triton") is not None
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"fp8dist emulates FP8 matrix products, which is slower than not using FP8: {reason}", stacklevel=2
-    )

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.internals import is_being_traced
 from ..recipe import ROW, ROW_BLOCK, WHOLE, Tile
-from . import definition
+from . import definition, tiles
 from .hardware import uses_kernels
 from .opaque import is_left_to_compiler, launching_after, opaque, own_kernels
 from .operands import Casts, Quantized, Source, Target, is_producer, stored
@@ -25,12 +26,6 @@ def quantize_transposed(source: Source, target: Target) -> Quantized:
     result = casts_of(source, None, target).flipped
     assert result is not None
     return result
-
-
-def quantize_both_ways(
-    source: Source, straight: Target | None, flipped: Target | None
-) -> tuple[Quantized | None, Quantized | None]:
-    return casts_of(source, straight, flipped)[:2]
 
 
 def casts_of(
@@ -54,11 +49,11 @@ def casts_of(
 
 
 def tile_amax(source: Source, tile: Tile) -> Tensor:
-    if uses_kernels(stored(source)):
+    if tile != (1, 1) and uses_kernels(stored(source)):
         from .kernels import cast
 
         return cast.tile_amax(source, tile)
-    return definition.tile_amax(definition.values(source), tile)
+    return tiles.tile_amax(definition.values(source), tile)
 
 
 def materialize(source: Source, dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
@@ -89,7 +84,7 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     values = definition.values(quantized)
     if dtype.itemsize < 4:
         # The largest values of a 16-bit type round up past its range.
-        values = definition.saturate_(values, torch.finfo(dtype).max)
+        values = tiles.saturate_(values, torch.finfo(dtype).max)
     return values.to(dtype)
 
 
@@ -124,7 +119,7 @@ def _through_rows(source: Source, target: Target) -> Casts:
     """One scale for a producer's whole matrix: shifting its rows' bytes costs less than producing twice."""
     rows, _, byproducts = casts_of(source, target._replace(tile=ROW), None)
     assert rows is not None
-    scale = definition.normal_scale(definition.tile_amax(rows.scale, WHOLE))
+    scale = definition.normal_scale(tiles.tile_amax(rows.scale, WHOLE))
     return Casts(quantize(rows, Target(target.dtype, WHOLE, scale, may_saturate=False)), None, byproducts)
 
 
@@ -132,7 +127,10 @@ def _through_rows(source: Source, target: Target) -> Casts:
 def _by_definition(
     source: Source, straight: Target | None, flipped: Target | None, out: Tensor | None
 ) -> Casts:
-    matrix, byproducts = definition.castable(source), _byproducts(source)
+    # A compiler gets a 16-bit matrix as it is: it may write out what several steps read.
+    stays_narrow = isinstance(source, Tensor) and source.itemsize == 2 and is_being_traced(source)
+    matrix: Any = source if stays_narrow else definition.values(source)
+    byproducts = _byproducts(source)
     result = straight and definition.quantize(matrix, straight)
     if result and out is not None:
         result = result._replace(data=out.copy_(result.data))

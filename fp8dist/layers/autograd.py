@@ -1,24 +1,44 @@
 """The autograd functions of a layer that is called by itself, and of the casts in its hooks."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._torch.internals import with_shape
+from .._torch.internals import is_being_traced, with_shape
 from ..cast.opaque import own_kernels
 from ..cast.operands import as_matrix, rounded
 from ..cast.quantize import column_sums
 from ..cast.records import put_tensors, take_tensors
 from ..tensor import Float8Tensor, matrix_of
-from . import products
+from . import passes
 from .caster import Caster
-from .products import Backward, Linear
+from .passes import Backward, Linear
 
 
-def save_record(ctx: Any, record: Any) -> None:
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """`once_differentiable` raises only if the second pass reaches its node, and otherwise leaves zeros."""
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fp8dist's layers have no second derivative: backward cannot take create_graph=True"
+            )
+        return backward(ctx, *grads)
+
+    return checked
+
+
+def save_record(ctx: Any, record: Any, inputs: Sequence[Tensor | None]) -> None:
+    """Also saves each DTensor that one of `inputs` came from, if the record holds its memory."""
     ctx.outline = take_tensors(record, tensors := list[Tensor]())
+    shards = [each for each in inputs if hasattr(each, "dtensor") and not isinstance(each, Float8Tensor)]
+    if shards and not is_being_traced(shards[0]):  # type: ignore[arg-type]
+        kept = {tensor.untyped_storage() for tensor in tensors}
+        tensors += [each.dtensor for each in shards if each.untyped_storage() in kept]  # type: ignore[union-attr]
     ctx.save_for_backward(*tensors)
 
 
@@ -32,14 +52,14 @@ class LinearProducts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
         origin = input.origin if isinstance(input, Float8Tensor) else None
-        output, saved = products.forward(layer, matrix_of(input), ctx.needs_input_grad, origin)
+        output, saved = passes.forward(layer, matrix_of(input), ctx.needs_input_grad, origin)
         assert isinstance(output, Tensor)
-        save_record(ctx, saved)
+        save_record(ctx, saved, (input, weight))
         ctx.layer_input_shape = input.shape
         return with_shape(output, (*input.shape[:-1], weight.shape[0]))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backward = Backward(saved_record(ctx))
         backward.take(matrix_of(grad))
@@ -73,7 +93,7 @@ class CastGradient(torch.autograd.Function):
         return output.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         with own_kernels():
             matrix = ctx.caster.gradient(matrix_of(grad), ctx.caster.gradient_target(), None).straight

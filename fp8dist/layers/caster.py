@@ -1,28 +1,38 @@
 """Applies a layer's recipe to its operands."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._torch.internals import in_backward
 from ..cast.opaque import own_kernels
 from ..cast.operands import Casts, Quantized, Source, Target
 from ..cast.quantize import casts_of, quantize
 from ..recipe import WHOLE, Recipe, Role
-from ..scaling.history import GRAD_OUTPUT, INPUT, AmaxHistory, delayed_casts
-
-Probe = Callable[[Role, Source, Quantized], None]
+from ..scaling.delayed import compiled_delayed_casts, delayed_casts
+from ..scaling.history import GRAD_OUTPUT, INPUT, AmaxHistory
+from ..scaling.passes import Flight, Use
+from ..weights.state import Probe
 
 
 class Caster(NamedTuple):
-    """A layer's recipe and state for one call. A tuple, so that it can enter a compiled graph."""
+    """A layer's recipe and state for one pass. A tuple, so that it can enter a compiled graph."""
 
     recipe: Recipe
+    probe: Probe | None = None
+    static_input_scale: Tensor | None = None
     # In a compiled graph, the history's handle.
     history: AmaxHistory | Tensor | None = None
-    records_history: bool = False
-    static_input_scale: Tensor | None = None
-    probe: Probe | None = None
+    use: Use = "evaluating"
+    flight: Flight | None = None
+    # For a producer: `convert` chose this reader, so the user may not expect FP8.
+    is_implied: bool = False
+
+    def in_flight(self) -> "Caster":
+        """For a pass that backward will follow. Until then, or until this is freed, the history waits."""
+        if isinstance(self.history, AmaxHistory) and self.use == "training" and not in_backward():
+            return self._replace(flight=self.history.passes.take_off())
+        return self
 
     def input(self, source: Source) -> tuple[Quantized, tuple[Any, ...]]:
         """The cast, and the source's by-products."""
@@ -43,7 +53,10 @@ class Caster(NamedTuple):
 
     def gradient(self, source: Source, straight: Target | None, flipped: Target | None) -> Casts:
         """The output gradient for the input's gradient, and transposed for the weight's."""
-        if isinstance(source, Quantized):
+        is_cast = isinstance(source, Quantized)
+        if isinstance(self.history, AmaxHistory) and self.use == "training" and (self.flight or not is_cast):
+            self.history.passes.land(self.flight)
+        if is_cast:
             return casts_of(source, straight, flipped and flipped._replace(from_straight=False))
         casts = self._both_ways(GRAD_OUTPUT, source, straight, flipped)
         if self.probe is not None and (either := casts.straight or (casts.flipped and casts.flipped.t())):
@@ -63,9 +76,9 @@ class Caster(NamedTuple):
             assert unfolded is not None
             return casts_of(unfolded, straight, flipped)._replace(byproducts=byproducts)
         if isinstance(self.history, AmaxHistory):
-            return self.history.quantize(row, source, straight, flipped, self.records_history)
+            return delayed_casts(source, self.history, row, straight, flipped, self.use)
         with own_kernels():
-            return delayed_casts(source, self.history, row, straight, flipped, self.records_history)
+            return compiled_delayed_casts(source, self.history, row, straight, flipped, self.use)
 
     def _probed(self, role: Role, source: Source, result: Quantized) -> Quantized:
         if self.probe is not None:

@@ -18,7 +18,7 @@ from .._torch.internals import is_being_traced
 from ..tensor import Float8Tensor
 from .autograd import CastGradient, CastInput, LinearProducts
 from .caster import Caster
-from .products import Linear, compute_dtype
+from .passes import Linear, compute_dtype
 
 
 @torch.compiler.allow_in_graph

@@ -5,25 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .._torch.internals import version_of
+from .._torch.dtensors import set_local_tensor
+from .._torch.internals import in_autograd_function
 from ..recipe import Recipe, recipe_name, resolve_recipe
-from ..scaling.history import AmaxHistory
-from ..tensor import Float8Tensor
-from ..weights.shard import is_marked, local_shard, mark, unmark
+from ..weights.root import mark
+from ..weights.shard import marker_of
+from ..weights.state import WeightState
 from . import functional
-from .caster import Caster, Probe
-from .products import Linear
+from .caster import Caster
+from .passes import Linear
 
 
 class Float8Linear(nn.Linear):
     """Takes the arguments of `nn.Linear` and a recipe. The input may be a `Float8Tensor`."""
-
-    # Class defaults, since `nn.Linear.__init__` assigns the weight before `_adopt` runs.
-    history: AmaxHistory | None = None
-    gathers_in_fp8 = True
 
     def __init__(
         self,
@@ -47,30 +43,14 @@ class Float8Linear(nn.Linear):
         return linear
 
     def _adopt(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.history = None if recipe.history is None else AmaxHistory(recipe)
-        self._note_mesh(self.weight)
-        # Set by distributed.fsdp at the first gather.
-        self.gather: Any = None
-        # Set inside `accumulate_gradients` and `record_health`.
-        self.held_weight: Float8Tensor | None = None
-        self.holds_shard = False
-        self.probe: Probe | None = None
+        self.recipe, self.weight_state = recipe, WeightState(recipe)
+        self.weight_state.lies_on(getattr(self.weight, "device_mesh", None))
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.stage())
 
     def stage(self) -> Linear:
-        if not torch.compiler.is_compiling():
-            self.drop_held_weight_if_stale()
-        return Linear(self.weight, self.bias, self.held_weight, self.caster())
-
-    def hold_weight(self, cast: Float8Tensor) -> None:
-        self.held_weight, self._held_version = cast, (id(self.weight), version_of(self.weight))
-
-    def drop_held_weight_if_stale(self) -> None:
-        if self.held_weight is not None and self._held_version != (id(self.weight), version_of(self.weight)):
-            self.held_weight = None
+        return Linear(self.weight, self.bias, self.caster())
 
     def cast_input(self, input: Tensor) -> Tensor:
         """The input as this layer would cast it, for a forward pre-hook or to share between layers."""
@@ -88,52 +68,53 @@ class Float8Linear(nn.Linear):
         return not self.recipe.high_precision_weight_grad
 
     def caster(self) -> Caster:
+        history, probe = self.weight_state.history, self.weight_state.probe
         # Evaluation uses the current amax: its data need not resemble the last training batch.
-        if self.history is None or not self.training:
-            return Caster(self.recipe, None, False, None, self.probe)
-        history = self.history.handle if torch.compiler.is_compiling() else self.history
-        return Caster(self.recipe, history, torch.is_grad_enabled(), None, self.probe)
+        if history is None or not self.training:
+            return Caster(self.recipe, probe)
+        use: Any = "training" if torch.is_grad_enabled() else "evaluating"
+        use = use if self.weight.requires_grad else "frozen"
+        if torch.compiler.is_compiling():
+            return Caster(self.recipe, probe, None, history.handle, use)
+        return Caster(
+            self.recipe,
+            probe,
+            None,
+            history,
+            "replayed" if use == "evaluating" and in_autograd_function() else use,
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={recipe_name(self.recipe)}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         # This is how `fully_shard` installs a shard, just before it looks for an all-gather extension.
-        is_shard = name == "weight" and isinstance(value, DTensor) and isinstance(value, nn.Parameter)
-        if is_shard and self.gathers_in_fp8 and not isinstance(local_shard(value), Float8Tensor):
+        if name == "weight" and isinstance(value, DTensor) and self.weight_state.root is None:
             mark(value)
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        if name == "weight":
-            self._note_mesh(param)
-
-    def _note_mesh(self, weight: Tensor | None) -> None:
-        if self.history is not None and not self.history.is_rolled_by_fsdp and isinstance(weight, DTensor):
-            self.history.mesh = weight.device_mesh
-
-    @property
-    def mesh(self) -> DeviceMesh | None:
-        """All the ranks that hold a part or a copy of this layer."""
-        weight = self.weight if self.gather is None else self.gather.sharded.parameter
-        return weight.device_mesh if isinstance(weight, DTensor) else None
+        if name == "weight" and isinstance(param, DTensor) and self.weight_state.root is None:
+            self.weight_state.lies_on(param.device_mesh)
 
     @property
     def compute_device(self) -> torch.device:
         """Where the layer runs, which under CPU offload is not where its shard lies."""
-        mesh, device = self.mesh, self.weight.device
+        mesh, device = self.weight_state.mesh, self.weight.device
         if mesh is None or device.type in ("meta", mesh.device_type):
             return device
         return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        weight = state_dict.get(prefix + "weight")
+        weight, was_marked = state_dict.get(prefix + "weight"), marker_of(self.weight) is not None
         if isinstance(weight, Tensor) and weight.dtype == self.recipe.weight.dtype:
             raise ValueError(f"{prefix}weight holds a frozen layer's FP8 bytes: call freeze before loading")
         super()._load_from_state_dict(state_dict, prefix, *args)
+        if isinstance(self.weight, DTensor) and (was_marked or self.weight_state.place):
+            mark(self.weight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and is_marked(destination.get(prefix + "weight")):
-            unmark(destination[prefix + "weight"])
+        if not keep_vars and marker_of(self.weight) is not None:
+            set_local_tensor(destination[prefix + "weight"], self.weight_state.alias(self.weight))

@@ -10,10 +10,12 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._torch.internals import fsdp_unit_of
+from .._torch import fsdp
+from .._torch.internals import children_of
 from ..layers.linear import Float8Linear
 from ..ops.producer import ProducerModule
 from ..recipe import Recipe, recipe_name, resolve_recipe
+from ..scaling.history import Cohort
 
 logger = logging.getLogger("fp8dist")
 
@@ -61,7 +63,7 @@ def convert(
                     f"{name!r} is already converted, with the {recipe_name(layer.recipe)} recipe. "
                     "Skip it to keep that recipe, or convert a fresh model."
                 )
-        elif isinstance(layer.weight, DTensor) and fsdp_unit_of(layer) is not None:
+        elif isinstance(layer.weight, DTensor) and fsdp.unit_of(layer) is not None:
             raise RuntimeError(f"{name!r} is already sharded: call convert before fully_shard")
         elif min(layer.in_features, layer.out_features) < min_features:
             left_out[layer] = f"has fewer than {min_features} inputs or outputs"
@@ -75,6 +77,10 @@ def convert(
         Float8Linear.from_linear(layer, layer_recipe)
     for layer, reason in left_out.items():
         vars(layer)["fp8dist_left_out"] = reason
+    cohort = Cohort()
+    for state in (layer.weight_state for layer in names if isinstance(layer, Float8Linear)):
+        if state.history is not None and state.root is None:
+            state.history.join(cohort)
     _link_producers(model)
     if logger.isEnabledFor(logging.INFO):
         logger.info("%s", describe(model))
@@ -126,10 +132,10 @@ def _first_match(patterns: Iterable[str], names: list[str]) -> str | None:
 
 def _link_producers(model: nn.Module) -> None:
     """In an `nn.Sequential`, lets a producer write FP8 for the layer after it, unless it has other uses."""
-    uses = Counter(child for parent in model.modules() for child in parent._modules.values())
+    uses = Counter(child for parent in model.modules() for child in children_of(parent))
     for parent in model.modules():
         if type(parent).forward is nn.Sequential.forward:
-            for producer, layer in itertools.pairwise(parent._modules.values()):
+            for producer, layer in itertools.pairwise(children_of(parent)):
                 if (
                     isinstance(producer, ProducerModule)
                     and isinstance(layer, Float8Linear)

@@ -1,19 +1,14 @@
-"""Layers whose weights are cast once and held at one byte each."""
+"""Casts a model's weights once, for inference, and calibrates its input scales."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
-from ..cast.definition import FP8_MAX, scale_for
-from ..cast.operands import grid_shape
-from ..layers.caster import Caster
-from ..layers.linear import Float8Linear
-from ..recipe import E4M3
-from ..tensor import Float8Tensor, to_float8
+from ..cast.definition import scale_for
+from ..layers.frozen import FrozenLinear, frozen_weight
 from .conversion import float8_layers
 from .health import record_health
 
@@ -33,7 +28,7 @@ def freeze(model: Model, calibration: Iterable[Any] | None = None) -> Model:
     if not layers:
         raise ValueError("the model has no Float8Linear: call convert before freeze")
     for name, layer in layers.items():
-        if layer.mesh is not None:
+        if layer.weight_state.mesh is not None:
             raise NotImplementedError(
                 f"{name!r} is sharded. Freeze an unsharded copy; or, to train adapters over it, call "
                 "requires_grad_(False) on the converted weights, which still gather in FP8."
@@ -44,92 +39,16 @@ def freeze(model: Model, calibration: Iterable[Any] | None = None) -> Model:
     casts: dict[Any, nn.Parameter] = {}
     for name, layer in layers.items():
         if keys[name] not in casts:
-            casts[keys[name]] = _frozen(layer, layer.weight)
+            casts[keys[name]] = frozen_weight(layer, layer.weight)
         layer.__class__ = FrozenLinear
         assert isinstance(layer, FrozenLinear)
-        layer.weight, layer.history = casts[keys[name]], None
+        layer.weight, layer.weight_state.history = casts[keys[name]], None
         if calibration is not None or not hasattr(layer, "input_scale_bits"):
             amax = torch.full((1, 1), min(amaxes.get(name, 0) * _HEADROOM, 3e38), device=layer.weight.device)
             layer.set_input_scale(
                 scale_for(amax.float(), layer.recipe.input.dtype) if amaxes.get(name) else None
             )
     return model
-
-
-class FrozenLinear(Float8Linear):
-    """Its state dict has `weight` in FP8, `weight_scale` and, once calibrated, `input_scale`."""
-
-    # As integers, which `model.to(dtype)` does not round.
-    input_scale_bits: Tensor | None
-
-    @property
-    def input_scale(self) -> Tensor | None:
-        return None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32)
-
-    def set_input_scale(self, scale: Tensor | None) -> None:
-        bits = None if scale is None else scale.view(torch.int32)
-        self.register_buffer("input_scale_bits", bits, persistent=False)
-
-    def caster(self) -> Caster:
-        return Caster(self.recipe, None, False, self.input_scale, self.probe)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, input_scale={'dynamic' if self.input_scale is None else 'static'}"
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, DTensor):
-            raise NotImplementedError("a frozen layer cannot be sharded: shard the converted model instead")
-        super().__setattr__(name, value)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if isinstance(self.weight, Float8Tensor):
-            destination[prefix + "weight"] = self.weight.fp8.detach()
-            destination[prefix + "weight_scale"] = self.weight.scale.detach()
-        if self.input_scale is not None:
-            destination[prefix + "input_scale"] = self.input_scale
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        _, _, missing_keys, _, errors = args
-        rest = dict(state_dict)
-        data, scale, input_scale = (
-            rest.pop(prefix + k, None) for k in ("weight", "weight_scale", "input_scale")
-        )
-        nn.Linear._load_from_state_dict(self, rest, prefix, *args)
-        if data is None:
-            return
-        if prefix + "weight" in missing_keys:
-            missing_keys.remove(prefix + "weight")
-        cast, shape = self.recipe.weight, tuple(self.weight.shape)
-        is_fp8 = data.dtype == cast.dtype
-        expected = shape, grid_shape(shape, cast.tile) if is_fp8 else None
-        found = tuple(data.shape), None if scale is None else tuple(scale.shape)
-        if found != expected:
-            errors.append(
-                f"{prefix}weight and its scale should have shapes {expected} in this recipe, got {found}"
-            )
-            return
-        device = data.device if self.weight.is_meta else self.weight.device
-        if is_fp8:
-            scale = scale.to(device, torch.float32, copy=True)
-            weight: Tensor = Float8Tensor(data.to(device, copy=True), scale, cast.tile, self.weight.dtype)
-        else:
-            weight = data.to(device, self.weight.dtype)
-        self.weight = _frozen(self, weight)
-        if input_scale is not None:
-            # The kernels take only powers of two, which a file from elsewhere may not hold.
-            input_scale = scale_for(input_scale.to(device, torch.float32).view(1, 1) * FP8_MAX[E4M3], E4M3)
-        self.set_input_scale(input_scale)
-
-
-def _frozen(layer: Float8Linear, weight: Tensor) -> nn.Parameter:
-    with torch.inference_mode(False), torch.no_grad():
-        cast = (
-            weight
-            if isinstance(weight, Float8Tensor)
-            else to_float8(weight.contiguous(), layer.recipe.weight)
-        )
-        return nn.Parameter(cast, requires_grad=False)
 
 
 def _input_amaxes(model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:

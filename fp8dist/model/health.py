@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._torch.internals import bookkeeping, has_no_data
 from ..cast import definition
 from ..cast.operands import Flattened, Quantized, Source, as_matrix
+from ..cast.tiles import refine_scale, tile_amax
 from ..recipe import ROLES, WHOLE, Role
 from ..scaling.amax import mesh_groups
 from .conversion import float8_layers
@@ -39,7 +40,7 @@ class Health:
         """
         names_by_mesh: dict[tuple[DeviceMesh | None, torch.device], list[str]] = {}
         for name, layer in self.layers.items():
-            names_by_mesh.setdefault((layer.mesh, layer.compute_device), []).append(name)
+            names_by_mesh.setdefault((layer.weight_state.mesh, layer.compute_device), []).append(name)
         result: dict[str, dict[str, dict[str, float]]] = {name: {} for name in self.layers}
         for (mesh, device), names in names_by_mesh.items():
             keys = [(name, role) for name in names for role in ROLES]
@@ -70,10 +71,10 @@ class Health:
 
 def _figures(source: Source, cast: Quantized) -> Tensor:
     values = definition.values(source)
-    scale = definition.refine_scale(cast.scale, cast.tile, values.shape, (1, 1))
+    scale = refine_scale(cast.scale, cast.tile, values.shape, (1, 1))
     became_zero = (cast.data.view(torch.uint8) & 0x7F) == 0
     figures = [
-        definition.tile_amax(values, WHOLE).squeeze(),
+        tile_amax(values, WHOLE).squeeze(),
         values.new_full((), values.numel(), dtype=torch.float64),
         values.count_nonzero(),
         (became_zero & (values != 0) & scale.isfinite()).sum(),
@@ -99,7 +100,7 @@ def _rows_of(part: Any, band: slice, rows: int) -> Any:
     """Some of the `rows` rows of a source, or what they need of one of its fields."""
     if isinstance(part, Quantized):
         tile = (1, part.tile[1])
-        scale = definition.refine_scale(part.scale, part.tile, part.data.shape, tile)
+        scale = refine_scale(part.scale, part.tile, part.data.shape, tile)
         return Quantized(part.data[band], scale[band], tile)
     if isinstance(part, Flattened):
         return as_matrix(part.data)[band]
@@ -116,12 +117,12 @@ def _rows_of(part: Any, band: slice, rows: int) -> Any:
 def record_health(model: nn.Module) -> Iterator[Health]:
     """Measures every cast in the block, where compiled code runs eagerly. Outside it, nothing is measured."""
     health = Health(model)
-    earlier = {name: layer.probe for name, layer in health.layers.items()}
+    earlier = {name: layer.weight_state.probe for name, layer in health.layers.items()}
     for name, layer in health.layers.items():
-        layer.probe = partial(health.record, name)
+        layer.weight_state.probe = partial(health.record, name)
     try:
         with torch.compiler.set_stance("force_eager"):
             yield health
     finally:
         for name, layer in health.layers.items():
-            layer.probe = earlier[name]
+            layer.weight_state.probe = earlier[name]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._torch.internals import bookkeeping
+from ..scaling.amax import max_across_ranks, mesh_groups
 from ..scaling.history import AmaxHistory, roll
 from .conversion import float8_layers
 
@@ -24,13 +25,15 @@ def history_state_dict(model: nn.Module) -> dict[str, Tensor]:
         # The next forward pass would do the same, and then finds nothing left to do.
         for device in dict.fromkeys(device for _, device in histories.values()):
             roll([history for history, its_device in histories.values() if its_device == device], device)
-        return state | {key: h.table(device)[:, 1:].clone() for key, (h, device) in histories.items()}
+        # Replicas that never summed their gradients in a backward pass, as in a pipeline, can differ.
+        tables = max_across_ranks([(h.amaxes.flatten(), mesh_groups(h.mesh)) for h, _ in histories.values()])
+        return state | {key: table.view(2, -1).clone() for key, table in zip(histories, tables, strict=True)}
 
 
 def load_history_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Loads what `history_state_dict` gave, on any number of ranks."""
     histories = _histories(model)
-    expected = {key: (2, history.settings.length) for key, (history, _) in histories.items()}
+    expected = {key: (2, history.length) for key, (history, _) in histories.items()}
     if histories:
         expected[_LAYOUT] = ()  # type: ignore[assignment]
     for key in expected.keys() | state.keys():
@@ -49,14 +52,18 @@ def load_history_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
 
 def _histories(model: nn.Module) -> dict[str, tuple[AmaxHistory, torch.device]]:
     return {
-        f"{name}.amax_history".lstrip("."): (layer.history, layer.compute_device)
+        f"{name}.amax_history".lstrip("."): (layer.weight_state.history, layer.compute_device)
         for name, layer in float8_layers(model).items()
-        if layer.history is not None
+        if layer.weight_state.history is not None
     }
 
 
 def _layout(model: nn.Module) -> int:
     """A number that changes with the arrangement of the ranks."""
-    meshes = {layer.history.mesh for layer in float8_layers(model).values() if layer.history is not None}
+    meshes = {
+        layer.weight_state.mesh
+        for layer in float8_layers(model).values()
+        if layer.weight_state.history is not None
+    }
     shapes = sorted((mesh.shape, mesh.mesh_dim_names or ()) for mesh in meshes if mesh is not None)
     return zlib.crc32(repr((dist.get_world_size() if dist.is_initialized() else 1, shapes)).encode())

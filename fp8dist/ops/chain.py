@@ -10,7 +10,6 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._torch.internals import with_shape
 from ..cast.opaque import own_kernels
@@ -26,11 +25,11 @@ from ..cast.operands import (
     stored,
 )
 from ..cast.quantize import materialize
-from ..layers import products
-from ..layers.autograd import save_record, saved_record
+from ..layers import passes
+from ..layers.autograd import first_order, save_record, saved_record
 from ..layers.caster import Caster
-from ..layers.products import Backward, Linear, compute_dtype
-from ..tensor import Float8Tensor, matrix_of, plain
+from ..layers.passes import Backward, Linear, compute_dtype
+from ..tensor import Float8Tensor, Guard, matrix_of, plain
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Forward:
     origin: Source | None = None
 
     def write(self, source: Producer) -> tuple[Any, ...]:
-        """Makes `source` the value, and returns its by-products."""
+        """Makes `source` the value, and returns its by-passes."""
         self.value, byproducts = self.reader.input(source) if self.reader else materialize(source, self.dtype)
         return byproducts
 
@@ -103,6 +102,10 @@ def run_chain(
 
 
 _SETTINGS = 4
+_ROUNDED = Guard(
+    "this module writes FP8 for the next layer of its nn.Sequential, and something else reads the result. "
+    "For exact values, call it with into=nn.Identity()."
+)
 
 
 class _Chain(torch.autograd.Function):
@@ -115,7 +118,7 @@ class _Chain(torch.autograd.Function):
         grad_enabled: bool,
         x: Tensor,
         residual: Tensor | None,
-        *_: Tensor | None,
+        *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
         needs = iter([grad_enabled and needed for needed in ctx.needs_input_grad[_SETTINGS:]])
         first = matrix_of(x) if isinstance(stages[0], Linear) else Flattened(plain(x))
@@ -133,7 +136,7 @@ class _Chain(torch.autograd.Function):
                     flow.reader_is_in_chain = following is not None
                     saved.append(stage.forward(flow))
                 flow.needs_grad |= any(needed)
-        save_record(ctx, tuple(saved))
+        save_record(ctx, tuple(saved), (x, residual, *parameters))
         ctx.shape, ctx.dtype, ctx.gives_residual = x.shape, x.dtype, gives_residual
         ctx.counts = [len(_parameters(stage)) for stage in stages]
         results = _results(flow, x.shape[:-1])
@@ -146,12 +149,12 @@ class _Chain(torch.autograd.Function):
         return *results, flow.residual.view(*x.shape[:-1], flow.residual.shape[1])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         records = saved_record(ctx)
         saved = [
             Backward(each, casts_once=following is None or _kind(following) == "norm")
-            if isinstance(each, products.Saved)
+            if isinstance(each, passes.Saved)
             else each
             for each, following in zip(records, [*records[1:], None], strict=True)
         ]
@@ -171,12 +174,10 @@ class _Chain(torch.autograd.Function):
         )
 
 
-def _multiply(layer: Linear, flow: Forward, needed: tuple[bool, ...], following: Any) -> products.Saved:
+def _multiply(layer: Linear, flow: Forward, needed: tuple[bool, ...], following: Any) -> passes.Saved:
     layer.check(shape_of(flow.value), flow.dtype, stored(flow.value).device)
     for_kernel = following is not None and not isinstance(following, Linear)
-    flow.value, saved = products.forward(
-        layer, flow.value, (flow.needs_grad, *needed), flow.origin, for_kernel
-    )
+    flow.value, saved = passes.forward(layer, flow.value, (flow.needs_grad, *needed), flow.origin, for_kernel)
     flow.dtype, flow.origin = saved.dtype, None
     return saved
 
@@ -219,6 +220,7 @@ def _results(flow: Forward, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
     if isinstance(flow.value, Quantized):
         dtype = compute_dtype(flow.dtype, flow.value.data.device)
         result = Float8Tensor.from_matrix(flow.value, (*leading, flow.value.data.shape[1]), dtype)
+        result.guard = _ROUNDED if flow.reader and flow.reader.is_implied else None
         result.origin = flow.origin  # type: ignore[assignment]
         return (result,)
     matrices = flow.value if isinstance(flow.value, tuple) else (flow.value,)

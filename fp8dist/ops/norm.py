@@ -101,9 +101,8 @@ class Normalized(NamedTuple):
             return ()
         x, total = definition.values(self.x), None
         if self.total_dtype is not None:
-            total = (x if self.residual is None else x + definition.values(self.residual)).to(
-                self.total_dtype
-            )
+            x = x if self.residual is None else x + definition.values(self.residual)
+            total = x.to(self.total_dtype)
             x = total.float()
         return total, torch.rsqrt(x.square().mean(1, keepdim=True) + self.eps)
 

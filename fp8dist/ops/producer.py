@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .._torch.internals import has_hooks
 from ..layers.caster import Caster
 from ..layers.linear import Float8Linear
 
@@ -17,6 +18,11 @@ class ProducerModule(nn.Module):
         self._next_layer = (layer,)
 
     def _caster(self, into: nn.Module | None) -> Caster | None:
-        if into is None and self._next_layer:
-            into = self._next_layer[0]
-        return into.caster() if isinstance(into, Float8Linear) and into.takes_fp8_operands else None
+        is_implied = into is None and bool(self._next_layer)
+        layer = self._next_layer[0] if is_implied else into
+        if not isinstance(layer, Float8Linear) or not layer.takes_fp8_operands:
+            return None
+        # Hooks are owed exact values. Those of FSDP and of plans read none.
+        if is_implied and layer.weight_state.mesh is None and (has_hooks(self) or has_hooks(layer)):
+            return None
+        return layer.caster()._replace(is_implied=is_implied)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from .._torch.dtensors import from_local, local_parameter, to_local, waited
 from .._torch.internals import has_hooks
 from ..layers.linear import Float8Linear
-from ..layers.products import Linear
+from ..layers.passes import Linear
 from ..ops.chain import run_chain
 from ..ops.norm import NormStage, RMSNorm
 from ..ops.rope import RotaryStage

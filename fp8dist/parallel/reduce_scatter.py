@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from .._torch.internals import ShardedParameter, premultiplier, sharded_parameters
+from .._torch.collectives import premultiplier
+from .._torch.fsdp import ShardedParameter, sharded_parameters
 from .gradient_message import GradientMessage
 
 Model = TypeVar("Model", bound=nn.Module)

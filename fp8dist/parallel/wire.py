@@ -9,13 +9,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from .._torch.collectives import all_gather_together
 from .._torch.dtensors import from_local, placed, to_local
-from .._torch.internals import all_gather_together, assert_on_device, is_being_traced
+from .._torch.internals import assert_on_device, is_being_traced
 from ..cast.opaque import own_kernels
 from ..cast.operands import Target, as_matrix
 from ..cast.quantize import quantize
 from ..recipe import Tile
-from ..tensor import Float8Tensor, plain
+from ..tensor import Float8Tensor, Guard, plain
+
+_ROUNDED = Guard(
+    "this input was gathered in FP8 for the linear layers that read it, and something else reads it too. "
+    "Give its module PyTorch's own plan, which gathers the exact values, or use the input outside the module."
+)
 
 
 def can_gather(tile: Tile, tensor: DTensor) -> bool:
@@ -40,7 +46,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> DTensor:
         ctx.placements = tensor.placements
-        return _gathered(tensor, checks_size=True)
+        return _gathered(tensor, is_input=True)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> DTensor:  # type: ignore[override]
@@ -54,14 +60,14 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:  # type: ignore[override]
-        return _gathered(grad, checks_size=False), None
+        return _gathered(grad, is_input=False), None
 
 
-def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
+def _gathered(tensor: DTensor, is_input: bool) -> DTensor:
     mesh, (placement,), local = tensor.device_mesh, tensor.placements, to_local(tensor)
     if not isinstance(placement, Shard):
         return placed(tensor, [Replicate()])
-    size = tensor.shape[placement.dim] if checks_size else None
+    size = tensor.shape[placement.dim] if is_input else None
     if not isinstance(local, Float8Tensor) or not can_gather(local.scale_tile, tensor):
         _agree(local.new_empty(0, dtype=torch.float32), size, mesh)
         return placed(from_local(plain(local).contiguous(), mesh, [placement], tensor.shape), [Replicate()])
@@ -80,7 +86,7 @@ def _gathered(tensor: DTensor, checks_size: bool) -> DTensor:
         exponents = exponents.reshape(*local.shape[:-1], exponents.shape[1])
         data, exponents = _gather_bytes([local.fp8, exponents], tensor)
         scale = (as_matrix(exponents).to(torch.int32) << 23).view(torch.float32)
-    result = Float8Tensor(data, scale, matrix.tile, local.dtype)
+    result = Float8Tensor(data, scale, matrix.tile, local.dtype, _ROUNDED if is_input else None)
     return from_local(result, mesh, [Replicate()], tensor.shape)
 
 

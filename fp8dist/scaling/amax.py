@@ -7,15 +7,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..cast.definition import EXPONENT_BITS
+from ..cast.tiles import EXPONENT_BITS
+
+# Flat fp32 amaxes, and the groups over which to take their maximum.
+Part = tuple[Tensor, Sequence[dist.ProcessGroup]]
 
 
 def mesh_groups(mesh: DeviceMesh | None) -> list[dist.ProcessGroup]:
     return [] if mesh is None else mesh.get_all_groups()
 
 
-def max_across_ranks(parts: Sequence[tuple[Tensor, Sequence[dist.ProcessGroup]]]) -> list[Tensor]:
-    """Each flat fp32 part's maximum over its own groups, rounded up to bf16.
+def max_across_ranks(parts: Sequence[Part]) -> list[Tensor]:
+    """Each part's maximum, rounded up to bf16.
 
     Rounding halves the bytes and changes no scale, as the amaxes at which a scale changes are bf16 values.
     """

@@ -1,135 +1,165 @@
-"""Delayed scaling: casts record their amax, and the next forward pass turns those into scales.
+"""Delayed scaling's memory: amaxes are recorded, shared between ranks, and rolled into the next scales."""
 
-A scale stays fixed from one forward pass to the end of its backward pass, and recording is a maximum.
-So recomputing a cast gives the same bytes and records nothing new.
-"""
-
-import itertools
+import math
 import weakref
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._torch.internals import bookkeeping, copy_each, has_no_data, in_backward, outside_fake_mode
+from .._torch.internals import (
+    after_backward,
+    backward_pass_id,
+    bookkeeping,
+    copy_each,
+    outside_fake_mode,
+    zero_each,
+)
 from ..cast.definition import FP32_MAX, scale_for
-from ..cast.hardware import used_on_this_stream
-from ..cast.opaque import opaque
-from ..cast.operands import Casts, Source, Target, stored
-from ..cast.quantize import casts_of
 from ..recipe import Recipe
-from .amax import max_across_ranks, mesh_groups
+from .amax import Part, max_across_ranks, mesh_groups
+from .passes import Passes
 
 INPUT, GRAD_OUTPUT = 0, 1
-
-_keys = itertools.count()
-_by_key: "weakref.WeakValueDictionary[int, AmaxHistory]" = weakref.WeakValueDictionary()
-# Strong references, in backward's order: every rank of a mesh must roll the same list.
-_awaiting_roll: dict["AmaxHistory", None] = {}
 
 
 class AmaxHistory:
     """One layer's history. It is no buffer, so the state dict and `.to(dtype)` leave it alone."""
 
+    # A row for INPUT and one for GRAD_OUTPUT: the amax since the last roll, and earlier ones, newest first.
+    recorded: Tensor
+    amaxes: Tensor
+
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.history is not None
-        self.recipe, self.settings = recipe, recipe.history
+        self.recipe, self.length = recipe, recipe.history.length
         self.mesh: DeviceMesh | None = None
-        self.is_rolled_by_fsdp = False
-        # A row for INPUT and one for GRAD_OUTPUT: this step's amax, then earlier ones, newest first.
-        self._table: Tensor | None = None
-        self._scales: Sequence[Tensor] = ()
-        self._is_filled = [False, False]
-        self._register()
+        self.device: torch.device | None = None
+        self.scales: Sequence[Tensor] = ()
+        self.is_filled, self.has_gradient = [False, False], False
+        self.cohort, self.passes = Cohort(), Passes()
+        self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._register()
-        if self._table is not None:
-            _awaiting_roll[self] = None
-
-    def _register(self) -> None:
-        key = next(_keys)
-        _by_key[key] = self
+        vars(self).update(state)
         with outside_fake_mode():
-            # A tensor, so that layers share one compiled graph.
-            self.handle = torch.tensor(key, device="cpu")
+            # How a compiled graph finds the history. It is a tensor, so that layers share one graph.
+            self.handle = torch.tensor(0, device="cpu")
+        self.handle.untyped_storage().history = weakref.ref(self)  # type: ignore[attr-defined]
+        self.join(self.cohort)
 
-    def table(self, device: torch.device) -> Tensor:
-        if self._table is None or self._table.is_meta != (device.type == "meta"):
-            self._table = torch.zeros(2, 1 + self.settings.length, dtype=torch.float32, device=device)
-            self._scales, self._is_filled = (), [False, False]
-        elif self._table.device != device:
-            self._table = self._table.to(device)
-            self._scales = [scale.to(device) for scale in self._scales]
-        return self._table
+    def join(self, cohort: "Cohort") -> None:
+        self.cohort.members.pop(self, None)
+        self.cohort = cohort
+        if self.has_gradient or cohort.sums_gradients is not None:
+            cohort.members[self] = None
 
-    def quantize(
-        self, row: int, source: Source, straight: Target | None, flipped: Target | None, records: bool
-    ) -> Casts:
-        like = stored(source)
-        with bookkeeping(like):
-            table = self.table(like.device)
-            if row == GRAD_OUTPUT and not self.is_rolled_by_fsdp:
-                _awaiting_roll[self] = None
-            elif self in _awaiting_roll and not in_backward():
-                roll(
-                    [h for h in _awaiting_roll if h.mesh == self.mesh and h._is_on(like.device)], like.device
-                )
-            if self._scales and not self._is_filled[row]:
-                # The only wait for the device: once, after the first step.
-                self._is_filled[row] = has_no_data(table) or bool(table[row, 1] > 0)
-            scale = self._scales[row] if self._is_filled[row] else None
-            if scale is not None and self.is_rolled_by_fsdp:
-                used_on_this_stream(scale)
-            observed = table[row : row + 1, :1] if records else None
-        straight = straight and straight._replace(scale=scale, observed=observed)
-        flipped = flipped and flipped._replace(scale=scale, observed=observed)
-        return casts_of(source, straight, flipped)
+    def on(self, device: torch.device) -> "AmaxHistory":
+        if self.device is None or (self.device.type == "meta") != (device.type == "meta"):
+            self.recorded, self.amaxes = (
+                torch.zeros(2, n, dtype=torch.float32, device=device) for n in (1, self.length)
+            )
+            self.scales, self.is_filled = (), [False, False]
+        elif self.device != device:
+            self.recorded, self.amaxes, *self.scales = (
+                t.to(device) for t in (self.recorded, self.amaxes, *self.scales)
+            )
+        self.device = device
+        return self
+
+    def is_due(self) -> bool:
+        return self.has_gradient and self.passes.are_over()
 
     def load(self, amaxes: Tensor, device: torch.device, trusted: bool) -> None:
         """Takes a saved history. An untrusted one is first used after the next step has added to it."""
-        table = self.table(device)
-        table[:, 0], table[:, 1:] = 0, amaxes
-        self._is_filled = [False, False]
-        self._scales = _scales(table[None, :, 1:], self.recipe)[0] if trusted else ()
-
-    def _is_on(self, device: torch.device) -> bool:
-        return self._table is not None and self._table.device == device
+        self.on(device).recorded.zero_()
+        self.amaxes = amaxes.to(device, torch.float32, copy=True)
+        self.scales = _scales(self.amaxes[None], self.recipe)[0]
+        self.is_filled, self.has_gradient, self.passes = [False, False], False, Passes(is_stale=not trusted)
 
 
-def roll(
-    histories: Sequence[AmaxHistory],
-    device: torch.device,
-    also: Sequence[tuple[Tensor, Sequence[dist.ProcessGroup]]] = (),
-) -> list[Tensor]:
-    """Moves recorded amaxes into their histories. The parts in `also` are reduced in the same collectives."""
-    alike: dict[tuple[Recipe, DeviceMesh | None], list[AmaxHistory]] = {}
-    for history in histories:
-        _awaiting_roll.pop(history, None)
-        alike.setdefault((history.recipe, history.mesh), []).append(history)
-    stacks = [torch.stack([history.table(device) for history in batch]) for batch in alike.values()]
-    recorded = [(s[:, :, 0].flatten(), mesh_groups(mesh)) for s, (_, mesh) in zip(stacks, alike, strict=True)]
-    reduced = max_across_ranks([*also, *recorded])
-    for batch, tables, latest in zip(alike.values(), stacks, reduced[len(also) :], strict=True):
-        _push(batch, tables, latest.view(-1, 2, 1))
+class Cohort:
+    """Histories that cross ranks and roll together: those of one `convert`, or of one FSDP root.
+
+    They cross a group only where the plain model has a collective on it too. Under FSDP, that is the forward
+    pass for all but the replicas. For those, and without FSDP, it is the end of the backward pass.
+    """
+
+    def __init__(
+        self, replicas: ProcessGroup | None = None, sums_gradients: Callable[[], bool] | None = None
+    ) -> None:
+        self.replicas, self.sums_gradients, self.is_rolled_by_fsdp = replicas, sums_gradients, False
+        # Under FSDP all of them, and otherwise those that have had a gradient since they last rolled.
+        self.members: dict[AmaxHistory, None] = {}
+        self.shares_in = -1
+
+    def __reduce__(self) -> Any:
+        return Cohort, ()
+
+    def groups(self, mesh: DeviceMesh | None, in_forward: bool) -> list[ProcessGroup]:
+        return [
+            g for g in mesh_groups(mesh) if (self.is_rolled_by_fsdp and g is not self.replicas) == in_forward
+        ]
+
+    def note_gradient(self, history: AmaxHistory) -> None:
+        history.has_gradient, self.members[history] = True, None
+        history.passes.unanswered = history.passes.evaluations = 0
+        if history.mesh is not None and self.shares_in != backward_pass_id() != -1:
+            self.shares_in = backward_pass_id()
+            if self.groups(history.mesh, False) and (self.sums_gradients is None or self.sums_gradients()):
+                after_backward(lambda: self._share(history.recorded.device))
+
+    def _share(self, device: torch.device) -> None:
+        batches = _alike([history for history in self.members if history.mesh is not None])
+        with bookkeeping(batches[0][0].on(device).recorded):
+            recorded = [[history.on(device).recorded for history in batch] for batch in batches]
+            groups = [self.groups(batch[0].mesh, False) for batch in batches]
+            reduced = max_across_ranks(
+                [(torch.cat(r).flatten(), g) for r, g in zip(recorded, groups, strict=True)]
+            )
+            copy_each([each for batch in recorded for each in batch], list(torch.cat(reduced).view(-1, 2, 1)))
+
+    def roll_those_due(self, device: torch.device) -> None:
+        due = [history for history in self.members if history.is_due() and history.device == device]
+        roll(due, device)
+        for history in due if self.sums_gradients is None else ():
+            del self.members[history]
+
+
+def roll(histories: Sequence[AmaxHistory], device: torch.device, also: Sequence[Part] = ()) -> list[Tensor]:
+    """Moves recorded amaxes into the histories that are due. `also` is reduced in the same collectives."""
+    batches = _alike(histories)
+    parts = [(_to_roll(batch, device), batch[0].cohort.groups(batch[0].mesh, True)) for batch in batches]
+    reduced = max_across_ranks([*also, *parts])
+    for batch, flat in zip(batches, reduced[len(also) :], strict=True):
+        latest, earlier = flat.view(-1, 2, 1), torch.stack([history.amaxes for history in batch])
+        is_usable = (latest > 0) & latest.isfinite()
+        amaxes = torch.where(is_usable, torch.cat([latest, earlier[:, :, :-1]], 2), earlier)
+        for history, own, scales in zip(batch, amaxes, _scales(amaxes, batch[0].recipe), strict=True):
+            history.amaxes, history.scales = own, scales
+    if due := [history for history in histories if history.is_due()]:
+        zero_each([history.recorded for history in due])
+    for history in due:
+        history.has_gradient = history.passes.is_stale = False
     return reduced[: len(also)]
 
 
-def _push(histories: list[AmaxHistory], tables: Tensor, latest: Tensor) -> None:
-    earlier = tables[:, :, 1:]
-    # Until a backward pass has come, the step is not over.
-    step_is_over = latest[:, GRAD_OUTPUT:] > 0
-    is_usable = step_is_over & (latest > 0) & latest.isfinite()
-    amaxes = torch.where(is_usable, torch.cat([latest, earlier[:, :, :-1]], 2), earlier)
-    updated = torch.cat([torch.where(step_is_over, 0.0, tables[:, :, :1]), amaxes], 2)
-    copy_each([history.table(tables.device) for history in histories], list(updated))
-    for history, scales in zip(histories, _scales(amaxes, histories[0].recipe), strict=True):
-        history._scales = scales
+def _to_roll(histories: list[AmaxHistory], device: torch.device) -> Tensor:
+    """Ranks need not agree on what is due. An inf from one with a pass in flight stops them all."""
+    nothing = torch.zeros(2, 1, dtype=torch.float32, device=device)
+    waiting = {True: nothing, False: nothing + math.inf}
+    rows = [h.recorded if h.on(device).is_due() else waiting[h.passes.are_over()] for h in histories]
+    return torch.cat(rows).flatten()
+
+
+def _alike(histories: Sequence[AmaxHistory]) -> list[list[AmaxHistory]]:
+    batches: dict[Any, list[AmaxHistory]] = {}
+    for history in histories:
+        batches.setdefault((history.recipe, history.mesh, history.cohort), []).append(history)
+    return list(batches.values())
 
 
 def _scales(amaxes: Tensor, recipe: Recipe) -> list[tuple[Tensor, Tensor]]:
@@ -146,17 +176,3 @@ def _scales(amaxes: Tensor, recipe: Recipe) -> list[tuple[Tensor, Tensor]]:
     # Four floats apart, which keeps each scale aligned for cuBLAS.
     spaced = (scales.view(-1, 1, 1).repeat(1, 1, 4)[:, :, :1] for scales in (inputs, grads))
     return list(zip(*spaced, strict=True))
-
-
-# The history stays outside compiled graphs. Since recording twice equals recording once, the compiler
-# may treat this as a pure function, and filling the history causes no second compilation.
-@partial(opaque, has_state=True)
-def delayed_casts(
-    source: Source, handle: Tensor, row: int, straight: Target | None, flipped: Target | None, records: bool
-) -> Casts:
-    if has_no_data(handle):
-        return casts_of(source, straight, flipped)
-    casts = _by_key[int(handle)].quantize(row, source, straight, flipped, records)
-    # The graph may write over what it is given.
-    straight_cast, flipped_cast = (cast and cast._replace(scale=cast.scale.clone()) for cast in casts[:2])
-    return Casts(straight_cast, flipped_cast, casts.byproducts)

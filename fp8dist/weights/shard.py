@@ -1,55 +1,60 @@
 """The marker by which FSDP2 finds the FP8 all-gather. Weights that are not sharded stay plain tensors."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._torch.internals import local_tensor, set_local_tensor, tree_map_only
+from .._torch.dtensors import local_shard, local_tensor, set_local_tensor
+from .._torch.internals import (
+    PIN_MEMORY,
+    TO_COPY,
+    no_torch_function,
+    tree_map_only,
+    version_of,
+    wrapper_of,
+    written_by,
+)
 
-aten = torch.ops.aten
+# Given the module and its shard: what to gather, and what makes the weight of the gathered buffer.
+Send = Callable[[nn.Module, Tensor], tuple[Tensor, Any]]
 
 # What FSDP, `to_empty` and `Module.to` do to a shard before they put it back. Optimizer state stays plain.
-_KEEPS_MARKER = {
-    aten.alias.default,
-    aten.as_strided.default,
-    aten.detach.default,
-    aten.empty_like.default,
-    aten.new_zeros.default,
-    aten.slice.Tensor,
-    aten.view.default,
-    aten._pin_memory.default,
-    aten._to_copy.default,
-}
+_MARKED_COPIES = {torch.ops.aten.empty_like.default, torch.ops.aten.new_zeros.default, PIN_MEMORY, TO_COPY}
+_clock = itertools.count()
 
 
 class WeightShard(Tensor):
-    """One rank's part of a high-precision weight. It holds no scale, so none can go stale in it."""
+    """One rank's part of a high-precision weight. It sees every operation on itself and on its views."""
 
     values_: Tensor
+    send: Send | None
+    # When the memory was made or last written. Views share the list.
+    written: list[int]
 
-    def __new__(cls, values: Tensor) -> "WeightShard":
-        with torch.inference_mode(values.is_inference()):
-            self = Tensor._make_wrapper_subclass(
-                cls,
-                values.shape,
-                values.stride(),
-                values.storage_offset(),
-                dtype=values.dtype,
-                device=values.device,
-            )
-        self.values_ = values
+    def __new__(
+        cls, values: Tensor, send: Send | None = None, written: list[int] | None = None
+    ) -> "WeightShard":
+        self = wrapper_of(cls, values, values.dtype)
+        self.values_, self.send, self.written = values, send, written or [next(_clock)]
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for tensor in written_by(func, args, kwargs or {}):
+            if isinstance(tensor, cls):
+                tensor.written[0] = next(_clock)
         plain_args, plain_kwargs = tree_map_only(cls, lambda shard: shard.values_, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
-        if func in _KEEPS_MARKER:
-            return cls(result)
+        if (func.is_view or func in _MARKED_COPIES) and isinstance(shard := args[0], cls):
+            return tree_map_only(
+                Tensor, lambda t: cls(t, shard.send, shard.written if func.is_view else None), result
+            )
         return args[0] if args and result is plain_args[0] else result
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -66,42 +71,35 @@ class WeightShard(Tensor):
         return self.values_.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> "WeightShard":
-        return WeightShard(self.values_.clone())
+        return WeightShard(self.values_.clone(), self.send)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightShard({self.values_!r})"
 
-    def fsdp_pre_all_gather(
-        self, mesh: Any, outer_size: Any, outer_stride: Any, module: nn.Module, mp_policy: Any
-    ) -> tuple[tuple[Tensor], Any]:
-        # That module needs Float8Linear, which needs this one.
-        from .passes import bytes_to_gather
-
-        return bytes_to_gather(module, self.values_)
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:
+        assert self.send is not None
+        message, receive = self.send(module, self.values_)
+        return (message,), receive
 
     def fsdp_post_all_gather(
-        self, outputs: tuple[Tensor], unpack: Any, dtype: torch.dtype, *, out: Tensor | None = None
-    ) -> tuple[Tensor, tuple[()]] | None:
-        weight = unpack(outputs[0], dtype, out)
+        self, outputs: tuple[Tensor], receive: Any, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> Any:
+        weight = receive(outputs[0], dtype, out)
         # FSDP frees and restores the gathered bytes itself, and there is nothing else to free.
         return (weight, ()) if out is None else None
 
 
-def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a parameter or gradient, as a plain tensor on the same memory."""
-    if isinstance(tensor, DTensor):
-        tensor = local_tensor(tensor)
-    return tensor.values_ if isinstance(tensor, WeightShard) else tensor
+def marker_of(weight: Tensor) -> WeightShard | None:
+    return local if isinstance(local := local_tensor(weight), WeightShard) else None
 
 
-def is_marked(tensor: Tensor | None) -> bool:
-    return isinstance(tensor, DTensor) and isinstance(local_tensor(tensor), WeightShard)
+def set_marker(weight: DTensor, send: Send | None) -> None:
+    """With no `send`, takes the marker off."""
+    values = local_shard(weight)
+    set_local_tensor(weight, values if send is None else WeightShard(values.detach(), send))
 
 
-def mark(weight: DTensor) -> None:
-    if not is_marked(weight):
-        set_local_tensor(weight, WeightShard(local_shard(weight).detach()))
-
-
-def unmark(weight: DTensor) -> None:
-    set_local_tensor(weight, local_shard(weight))
+def last_write(weight: Tensor) -> tuple[Any, ...]:
+    """Changes with any write. The counters see what the marker cannot: compiled code, and a state dict."""
+    marker = marker_of(weight)
+    return marker is not None and marker.written[0], version_of(weight), version_of(local_shard(weight))

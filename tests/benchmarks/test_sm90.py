@@ -56,7 +56,7 @@ def test_kernels_fit_in_registers_and_move_whole_vectors(setup, shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["1b", "8b", "70b"])
 def test_so_do_those_that_apply_a_products_scales(shape):
-    with mock.patch("fp8dist.gemm.matmul.has_hopper_cublas", return_value=False):
+    with mock.patch("fp8dist.gemm.table.architecture", return_value="other"):
         kernels = block_kernels("lean:rowwise", shape)
     assert not [fault for kernel in kernels for fault in faults(kernel)]
 

@@ -126,7 +126,9 @@ def test_a_fault_that_hooks_would_hide_is_not_called_transient(health_interval, 
         layer = model.blocks[0].attention.out
 
         def fault(_, __, output):
-            is_as_it_ran = not layer._forward_hooks and (layer.probe is not None) == bool(health_interval)
+            is_as_it_ran = not layer._forward_hooks and (layer.weight_state.probe is not None) == bool(
+                health_interval
+            )
             if is_as_it_ran and output.requires_grad:
                 output.register_hook(spoil)
 

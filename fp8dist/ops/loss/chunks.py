@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..._torch.collectives import process_group_named
 from ..._torch.internals import assert_on_device
 from ...cast.operands import FOLD_GAIN, Quantized, Target
 from ...cast.quantize import quantize_transposed, row_major
-from ...gemm.matmul import matmul
+from ...gemm.layout import padded, round_up
+from ...layers import products
 from ...recipe import E4M3, E5M2, WHOLE
 from .softmax import (
     STRAIGHT_GAIN,
@@ -29,30 +30,27 @@ IGNORE_INDEX = -100
 CHUNKS_PER_PRODUCT = 4
 # Each product rounds the weight gradient once. Past this many, it is summed in fp32.
 _MOST_PRODUCTS_IN_BF16 = 8
-# Of both sides of the logits, for FP8 products and for 16-byte loads and stores.
-_ALIGNMENT = 16
 # Takes a probability of 1 to the largest power of two in e5m2.
 _FLIPPED_GAIN = 2.0**15
 
 
-def aligned(size: int) -> int:
-    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+class Settings(NamedTuple):
+    first_token: int
+    vocab_size: int
+    chunk_tokens: int
+    hidden_grad_in_fp8: bool
+    weight_grad_in_fp8: bool
+    # The name of the group that splits the vocabulary, if one does.
+    group: str
 
 
 def summed_loss(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    *,
-    first_token: int,
-    vocab_size: int,
-    chunk_tokens: int,
-    needs_hidden_grad: bool,
-    needs_weight_grad: bool,
-    hidden_grad_in_fp8: bool,
-    weight_grad_in_fp8: bool,
+    needs: list[bool],
     leaves_product: bool,
-    group: dist.ProcessGroup | None,
+    settings: Settings,
 ) -> list[Tensor]:
     """The summed loss, its gradient for `hidden`, then what `weight_gradient` takes, if needed.
 
@@ -60,6 +58,10 @@ def summed_loss(
     The gradients are taken now, while the logits exist, so that no product is computed twice. If one FP8
     product covers all tokens, `leaves_product` returns its operands in place of its result.
     """
+    (first_token, vocab_size, chunk_tokens, *_), (needs_hidden_grad, needs_weight_grad) = settings, needs
+    hidden_grad_in_fp8 = needs_hidden_grad and settings.hidden_grad_in_fp8
+    weight_grad_in_fp8 = needs_weight_grad and settings.weight_grad_in_fp8
+    group = process_group_named(settings.group) if settings.group else None
     counted = targets != IGNORE_INDEX
     assert_on_device(
         (((targets >= 0) & (targets < vocab_size)) | ~counted).all(),
@@ -70,10 +72,13 @@ def summed_loss(
     # Another rank's target must not land on a padding column.
     targets = targets.where(targets < columns, -1)
     if hidden_grad_in_fp8 or weight_grad_in_fp8:
-        hidden, targets, counted = (_with_rows(t, aligned(tokens)) for t in (hidden, targets, counted))
-        weight, chunk_tokens = _with_rows(weight, aligned(columns)), aligned(chunk_tokens)
+        # For FP8 products, and for 16-byte loads and stores.
+        hidden, targets, counted = (
+            padded(t, round_up(tokens)).contiguous() for t in (hidden, targets, counted)
+        )
+        weight, chunk_tokens = padded(weight, round_up(columns)).contiguous(), round_up(chunk_tokens)
     if not columns:
-        weight = _with_rows(weight, _ALIGNMENT)  # a maximum needs something to look at
+        weight = padded(weight, 16)  # a maximum needs something to look at
 
     losses = hidden.new_empty(len(hidden), dtype=precise(hidden.dtype))
     hidden_grad = hidden.new_empty(hidden.shape if needs_hidden_grad else 0)
@@ -82,7 +87,7 @@ def summed_loss(
     plain_weight = needs_weight_grad and not weight_grad_in_fp8
     # The tokens of one product for the weight gradient.
     span = chunk_tokens * (CHUNKS_PER_PRODUCT if weight_grad_in_fp8 else 1)
-    weight_grad = _Sum(weight, products=math.ceil(len(hidden) / span))
+    weight_grad = _Sum(weight, terms=math.ceil(len(hidden) / span))
     operands: list[Tensor] = []
 
     def run_chunk(rows: slice, float8_weight: _Float8WeightGradient | None) -> None:
@@ -120,24 +125,19 @@ def summed_loss(
     return [losses.sum(), hidden_grad[:tokens], by_vocabulary[:columns], *others]
 
 
-@torch.compiler.allow_in_graph
 def weight_gradient(parts: Sequence[Tensor], factor: Tensor, dtype: torch.dtype) -> Tensor:
     """`factor`, of shape (1, 1), times the gradient: given whole, or as the operands of its FP8 product."""
     if len(parts) == 1:
         return times(parts[0], factor)
     gradient, hidden, hidden_scale = parts
     scale = factor.float() * (1 / (_FLIPPED_GAIN * FOLD_GAIN))
-    return matmul(Quantized(gradient, scale, WHOLE), Quantized(hidden, hidden_scale, WHOLE), dtype)
+    return products.weight_gradient(
+        Quantized(gradient, scale, WHOLE), Quantized(hidden, hidden_scale, WHOLE), dtype
+    )
 
 
 def times(matrix: Tensor, factor: Tensor) -> Tensor:
     return torch.mul(matrix, factor, out=torch.empty_like(matrix))
-
-
-def _with_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Contiguous, and padded with zeros."""
-    missing = rows - len(tensor)
-    return F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor.contiguous()
 
 
 class _Float8HiddenGradient:
@@ -150,7 +150,10 @@ class _Float8HiddenGradient:
         self.scale = flipped.scale.new_full((1, 1), 1 / STRAIGHT_GAIN)
 
     def write(self, straight: Tensor, softmax: Softmax, out: Tensor) -> None:
-        product = matmul(Quantized(straight, self.scale, WHOLE), self.flipped_weight, out.dtype)
+        product = products.input_gradient(
+            Quantized(straight, self.scale, WHOLE), self.flipped_weight, out.dtype
+        )
+        assert isinstance(product, Tensor)
         finish_hidden_gradient(product, self.weight, softmax, out)
 
 
@@ -183,9 +186,9 @@ class _Float8WeightGradient:
 class _Sum:
     """Of matrices like `like`. The first term becomes the total, so nothing is filled with zeros."""
 
-    def __init__(self, like: Tensor, products: int) -> None:
+    def __init__(self, like: Tensor, terms: int) -> None:
         self.like = like
-        self.dtype = like.dtype if products <= _MOST_PRODUCTS_IN_BF16 else precise(like.dtype)
+        self.dtype = like.dtype if terms <= _MOST_PRODUCTS_IN_BF16 else precise(like.dtype)
         self.total: Tensor | None = None
 
     def add(self, term: Tensor) -> None:

@@ -1,22 +1,19 @@
 """An output head fused with cross-entropy, so that the full logits never exist."""
 
 import math
-from typing import Any
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._torch import fsdp
 from ..._torch.dtensors import from_local, to_local, waited
-from ..._torch.internals import fsdp_unit_of, process_group_named, sharded_parameters
-from ...gemm.matmul import autocast_dtype, without_autocast
-from ...recipe import E4M3, E5M2, Recipe, recipe_name, resolve_recipe
-from . import chunks
-from .chunks import IGNORE_INDEX, aligned, summed_loss, times, weight_gradient
-from .softmax import precise
+from ...cast.hardware import autocast_dtype
+from ...recipe import Recipe, recipe_name, resolve_recipe
+from .autograd import loss
+from .chunks import IGNORE_INDEX, Settings
 
 
 class CrossEntropyHead(nn.Module):
@@ -52,8 +49,8 @@ class CrossEntropyHead(nn.Module):
         """Such a shard looks like a part of the vocabulary, but the other ranks have other tokens."""
         if not isinstance(self.weight, DTensor) or self._not_a_shard == id(self.weight):
             return False
-        unit = fsdp_unit_of(self)
-        if unit is not None and any(p.parameter is self.weight for p in sharded_parameters(unit)):
+        unit = fsdp.unit_of(self)
+        if unit is not None and any(p.parameter is self.weight for p in fsdp.sharded_parameters(unit)):
             return True
         self._not_a_shard = id(self.weight)
         return False
@@ -63,8 +60,12 @@ class CrossEntropyHead(nn.Module):
         recipe = self.recipe and recipe_name(self.recipe)
         return f"dim={dim}, vocab_size={vocab_size}, chunk_tokens={self.chunk_tokens}, recipe={recipe}"
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The mean loss in fp32 over targets other than -100; or, with no targets, the logits."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, reduction: Literal["mean", "sum"] = "mean"
+    ) -> Tensor:
+        """The loss in fp32 over targets other than -100; or, with no targets, the logits."""
+        if reduction not in ("mean", "sum"):
+            raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")
         vocab_size, dim = self.weight.shape
         if hidden.shape[-1:] != (dim,):
             raise ValueError(f"expected hidden states of width {dim}, got shape {tuple(hidden.shape)}")
@@ -107,17 +108,17 @@ class CrossEntropyHead(nn.Module):
         dtype = dtype or weight.dtype
         if dtype == torch.float16:  # unscaled sums over many tokens would overflow it
             dtype = torch.float32
-        return _MeanLoss.apply(
-            whole_hidden.reshape(-1, dim).to(dtype),
-            weight.to(dtype),
-            _whole(targets).reshape(-1).long(),
-            torch.is_grad_enabled(),
+        targets, recipe = _whole(targets).reshape(-1).long(), self.recipe
+        settings = Settings(
             first_token,
             vocab_size,
             self.chunk_tokens,
-            self.recipe,
+            recipe is not None,
+            recipe is not None and not recipe.high_precision_weight_grad,
             mesh.get_group().group_name if mesh is not None and mesh.size() > 1 else "",
         )
+        count = (targets != IGNORE_INDEX).sum() if reduction == "mean" else targets.new_ones(())
+        return loss(whole_hidden.reshape(-1, dim).to(dtype), weight.to(dtype), targets, count, *settings)
 
 
 def _splits_vocabulary(weight: Tensor) -> bool:
@@ -132,119 +133,3 @@ def _splits_vocabulary(weight: Tensor) -> bool:
 
 def _whole(tensor: Tensor) -> Tensor:
     return waited(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
-
-
-def _summed_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    needs_hidden_grad: bool,
-    needs_weight_grad: bool,
-    leaves_product: bool,
-    hidden_grad_in_fp8: bool,
-    weight_grad_in_fp8: bool,
-    first_token: int,
-    vocab_size: int,
-    chunk_tokens: int,
-    group_name: str,
-) -> list[Tensor]:
-    with without_autocast(hidden.device):
-        return summed_loss(
-            hidden,
-            weight,
-            targets,
-            first_token=first_token,
-            vocab_size=vocab_size,
-            chunk_tokens=chunk_tokens,
-            needs_hidden_grad=needs_hidden_grad,
-            needs_weight_grad=needs_weight_grad,
-            hidden_grad_in_fp8=hidden_grad_in_fp8,
-            weight_grad_in_fp8=weight_grad_in_fp8,
-            leaves_product=leaves_product,
-            group=process_group_named(group_name) if group_name else None,
-        )
-
-
-# Opaque to a compiler, which could otherwise keep every chunk's logits for backward.
-_summed_loss_operator = torch.library.custom_op("fp8dist::summed_loss", _summed_loss, mutates_args=())
-
-
-@_summed_loss_operator.register_fake
-def _(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    needs_hidden_grad: bool,
-    needs_weight_grad: bool,
-    leaves_product: bool,
-    *_: Any,
-) -> list[Tensor]:
-    loss = hidden.new_empty((), dtype=precise(hidden.dtype))
-    hidden_grad = hidden.new_empty(hidden.shape if needs_hidden_grad else 0)
-    if not leaves_product:
-        return [loss, hidden_grad, weight.new_empty(weight.shape if needs_weight_grad else 0)]
-    (vocabulary, dim), tokens = weight.shape, aligned(hidden.shape[0])
-    return [
-        loss,
-        hidden_grad,
-        weight.new_empty((vocabulary, tokens), dtype=E5M2),
-        hidden.new_empty((dim, tokens), dtype=E4M3),
-        hidden.new_empty((1, 1), dtype=torch.float32),
-    ]
-
-
-class _MeanLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        grad_enabled: bool,
-        first_token: int,
-        vocab_size: int,
-        chunk_tokens: int,
-        recipe: Recipe | None,
-        group_name: str,
-    ) -> Tensor:
-        for_hidden, for_weight = grad_enabled and hidden.requires_grad, grad_enabled and weight.requires_grad
-        weight_grad_in_fp8 = for_weight and recipe is not None and not recipe.high_precision_weight_grad
-        # In backward, the product's scale applies the loss's gradient, which saves a pass over the result.
-        # A graph for any number of tokens cannot know that one product is enough.
-        tokens = hidden.shape[0]
-        leaves_product = (
-            weight_grad_in_fp8
-            and statically_known_true(tokens > 0)
-            and statically_known_true(tokens <= chunks.CHUNKS_PER_PRODUCT * chunk_tokens)
-        )
-        compute = _summed_loss_operator if torch.compiler.is_compiling() else _summed_loss
-        total, *gradients = compute(
-            hidden,
-            weight,
-            targets,
-            for_hidden,
-            for_weight,
-            leaves_product,
-            for_hidden and recipe is not None,
-            weight_grad_in_fp8,
-            first_token,
-            vocab_size,
-            chunk_tokens,
-            group_name,
-        )
-        count = (targets != IGNORE_INDEX).sum()
-        ctx.needed, ctx.dtype = (for_hidden, for_weight), weight.dtype
-        ctx.save_for_backward(count, *gradients)
-        return total / count
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        count, hidden_grad, *weight_parts = ctx.saved_tensors
-        # A factor with dimensions keeps its precision; a scalar tensor would be rounded to bf16 first.
-        factor = (grad / count.clamp(min=1)).reshape(1, 1)
-        return (
-            times(hidden_grad, factor) if ctx.needed[0] else None,
-            weight_gradient(weight_parts, factor, ctx.dtype) if ctx.needed[1] else None,
-            *[None] * 7,
-        )

@@ -19,7 +19,6 @@ from fp8dist.cast.quantize import (
     column_sums,
     materialize,
     quantize,
-    quantize_both_ways,
     row_major,
     tile_amax,
 )
@@ -38,6 +37,10 @@ pytestmark = needs_triton
 
 
 @pytest.fixture(scope="module", params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def quantize_both_ways(source, straight, flipped):
+    return casts_of(source, straight, flipped)[:2]
+
+
 def kernel_and_reference(request):
     """Gives what `function(*args)` returns through the kernels, and through the reference."""
     if request.param == "interpreter":

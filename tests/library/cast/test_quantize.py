@@ -100,6 +100,9 @@ def test_what_a_compiler_is_shown_gives_the_same_bits(matrix, tile, dtype, odd_o
         cast = quantize(matrix, Target(dtype, tile, scale, fold))
         return cast.data.float(), cast.scale, dequantize(cast, matrix.dtype)
 
-    with mock.patch("fp8dist.cast.definition.is_being_traced", return_value=True):
+    with (
+        mock.patch("fp8dist.cast.definition.is_being_traced", return_value=True),
+        mock.patch("fp8dist.cast.tiles.is_being_traced", return_value=True),
+    ):
         shown = results()
     torch.testing.assert_close(shown, results(), rtol=0, atol=0, equal_nan=True)

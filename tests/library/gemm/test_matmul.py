@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8dist
 from benchmarks.cuda_product import hopper_scaled_mm
-from fp8dist.cast import definition, hardware
-from fp8dist.cast.operands import Target
+from fp8dist.cast import definition
+from fp8dist.cast.operands import Quantized, Target
 from fp8dist.cast.quantize import quantize
+from fp8dist.gemm import table
 from fp8dist.gemm.matmul import matmul_any_tiles
 from fp8dist.recipe import E4M3, E5M2
 
@@ -26,8 +27,8 @@ from ..triton_tools import needs_triton
 @contextlib.contextmanager
 def hardware_path_on_cpu():
     with (
-        mock.patch("fp8dist.gemm.matmul.multiplies_fp8", return_value=True),
-        mock.patch("fp8dist.gemm.matmul.scaled_mm", side_effect=hopper_scaled_mm) as calls,
+        mock.patch("fp8dist.gemm.table.architecture", return_value="hopper"),
+        mock.patch("fp8dist.gemm.table.scaled_mm", side_effect=hopper_scaled_mm) as calls,
     ):
         yield calls
 
@@ -63,7 +64,7 @@ def test_any_two_tilings_multiply_as_their_values_do(device, m, k, n, a_format, 
 def test_a_layer_on_the_hardware_path_equals_its_emulation(device, recipe, shape):
     tokens, inputs, outputs = shape
     layer, x = fp8dist.Float8Linear(inputs, outputs, recipe=recipe), torch.randn(tokens, inputs)
-    with mock.patch("fp8dist.gemm.matmul.multiplies_fp8", return_value=False):
+    with mock.patch("fp8dist.gemm.table.architecture", return_value="none"):
         emulated = [run(layer, x) for _ in range(2)][-1]
     assert_close(run(layer.to(device), x.to(device)), emulated, 1e-6 if device == "cpu" else 5e-3)
 
@@ -129,14 +130,14 @@ def test_two_e5m2_operands_never_reach_the_hardware():
 
 
 def test_a_gpu_without_fp8_units_gets_one_warning_with_the_reason():
+    data = mock.Mock(device=torch.device("cuda", 77), is_cpu=False)
+    operands = [Quantized(data, None, tile) for tile in ((1, None), (1, 128))]
     with (
         mock.patch("torch.cuda.is_available", return_value=True),
         mock.patch("torch.cuda.get_device_name", return_value="A100"),
         mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
         pytest.warns(UserWarning, match="A100 is not") as warnings,
     ):
-        results = [
-            hardware.multiplies_fp8(torch.device("cuda", 77), blockwise) for blockwise in (False, True)
-        ]
-    assert results == [False, False]
+        calls = [table.call_for(each, each) for each in operands]
+    assert calls == [table.emulated] * 2
     assert len(warnings) == 1

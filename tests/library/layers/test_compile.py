@@ -119,8 +119,8 @@ def test_the_graph_for_hardware_gives_the_eager_bits(recipe, backend):
     eager, model = (converted(layers, recipe).bfloat16() for _ in range(2))
     x, products = torch.randn(3, 50, 144, dtype=torch.bfloat16), Counter()
     with (
-        mock.patch("fp8dist.gemm.matmul.multiplies_fp8", return_value=True),
-        mock.patch("fp8dist.layers.products.why_emulated", return_value=None),
+        mock.patch("fp8dist.gemm.table.architecture", return_value="hopper"),
+        mock.patch("fp8dist.layers.passes.why_emulated", return_value=None),
         _modelled_products(products, hopper_cublas=True),
         torch.compiler.config.patch(force_disable_caches=True),
     ):
@@ -156,7 +156,7 @@ def test_inductor_keeps_neither_a_weight_nor_what_is_saved_in_fp8(recipe):
 
     compiled = torch.compile(model, backend=partial(compile_fx, inner_compile=record), fullgraph=True)
     with (
-        mock.patch("fp8dist.gemm.matmul.multiplies_fp8", return_value=True),
+        mock.patch("fp8dist.gemm.table.architecture", return_value="hopper"),
         torch.compiler.config.patch(force_disable_caches=True),
         pytest.raises(Exception, match="InterruptedError"),
     ):

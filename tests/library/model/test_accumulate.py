@@ -29,11 +29,9 @@ def train(accumulate, model, call=None):
 
 
 @each_recipe
-def test_weights_are_cast_once_a_step_for_the_same_result(recipe):
+def test_the_result_is_that_of_a_loop(recipe):
     expected = train(by_hand, converted(mlp(), recipe))
-    with mock.patch.object(caster.Caster, "weight", autospec=True, side_effect=caster.Caster.weight) as casts:
-        torch.testing.assert_close(train(accumulate_gradients, converted(mlp(), recipe)), expected)
-    assert casts.call_count == 2 * 2
+    torch.testing.assert_close(train(accumulate_gradients, converted(mlp(), recipe)), expected)
 
 
 def test_compiled():

@@ -16,8 +16,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8dist
 from benchmarks.sm90 import compiled_for_sm90
+from fp8dist._torch.dtensors import local_shard
 from fp8dist.optim import update
-from fp8dist.weights.shard import local_shard
 from tests.ranks import run_on_ranks
 
 from ..triton_tools import interpret, needs_triton, reference
@@ -96,7 +96,7 @@ def test_updates_far_below_one_bf16_step_add_up():
 def test_the_second_moment_decays():
     weight = nn.Parameter(torch.ones(5000, dtype=torch.bfloat16))
     optimizer = fp8dist.AdamW([weight], betas=(0.9, 0.999))
-    second_moment = optimizer.state[weight]["exp_avg_sq"].fill_(1)
+    second_moment = optimizer.state_of(weight)["exp_avg_sq"].fill_(1)
     weight.grad = torch.zeros_like(weight)
     for _ in range(300):
         optimizer.step()

@@ -239,8 +239,8 @@ def with_and_without_rowwise_products(device, dtype):
     results, products = [], []
     for has_them in (True, False):
         with (
-            mock.patch("fp8dist.gemm.matmul.has_hopper_cublas", return_value=has_them),
-            mock.patch("fp8dist.gemm.matmul.matmul", wraps=fp8dist.gemm.matmul.matmul) as calls,
+            mock.patch("fp8dist.gemm.matmul.has_slow_row_scales", return_value=not has_them),
+            mock.patch("fp8dist.gemm.matmul.call_for", wraps=fp8dist.gemm.table.call_for) as calls,
         ):
             results.append(step(fp8dist.convert(block().to(device, dtype))))
         products.append(sum(call.args[0].tile == (None, None) for call in calls.call_args_list))

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.profiler import ProfilerActivity, profile
 
 import fp8dist
-from fp8dist._torch.internals import sharded_parameters
+from fp8dist._torch.fsdp import sharded_parameters
 from fp8dist.parallel.reduce_scatter import Float8ReduceScatter, _node_size
 
 from ...ranks import run_on_ranks

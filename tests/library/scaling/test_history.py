@@ -48,8 +48,7 @@ def test_an_unusable_amax_is_left_out(bad):
     for amaxes in [(bad, bad), (2.0, 4.0), (bad, 8.0), (1.0, bad), (1.0, 1.0)]:
         step(layer, *amaxes)
     inputs, grads = history_state_dict(layer)["amax_history"].tolist()
-    # Without a gradient, a step is not over, and its input counts towards the next.
-    assert inputs == ([1, 2, 0] if bad == 0 else [1, 1, 2])
+    assert inputs == [1, 1, 2]
     assert grads == [1, 8, 4]
 
 

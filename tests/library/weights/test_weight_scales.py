@@ -62,7 +62,7 @@ def each_weight_keeps_its_own_scales(device):
             model = run_once(original, recipe, dim, device)
         for layer, plain in zip(model, original, strict=True):
             expected = expected_scales(plain.weight, layer.recipe.weight.tile)
-            assert torch.equal(layer.gather.scale.cpu(), expected), (recipe, dim, limit)
+            assert torch.equal(layer.weight_state.scale[0].cpu(), expected), (recipe, dim, limit)
 
 
 def test_weights_measured_together_keep_their_own_scales_and_faults():
@@ -92,7 +92,7 @@ class Work(TorchDispatchMode):
 def work_of_a_refresh(recipe, layers, width):
     model = run_once(nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers))), recipe)
     with Work() as work:
-        model[0].gather.batch.refresh(model, torch.zeros(1))
+        model[0].weight_state.root.measure_for(model[0].weight_state, torch.zeros(1))
     return work
 
 

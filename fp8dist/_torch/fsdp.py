@@ -72,6 +72,10 @@ class ShardedParameter(NamedTuple):
         if hasattr(self.fsdp_param, "_unsharded_param"):
             yield self.fsdp_param._unsharded_param, "grad"
 
+    @property
+    def has_gather_buffers(self) -> bool:
+        return bool(self.fsdp_param.all_gather_outputs)
+
     def forget_gather_buffers(self) -> None:
         """The next gather makes new ones, as the first did."""
         self.fsdp_param.all_gather_outputs = []
@@ -120,6 +124,10 @@ def units_under_same_root(unit: nn.Module) -> list[nn.Module]:
 
 def has_run(unit: nn.Module) -> bool:
     return bool(_state(unit)._state_ctx.all_states)
+
+
+def is_in_forward(unit: nn.Module) -> bool:
+    return _state(unit)._training_state.name == "FORWARD"
 
 
 def forward_is_running(unit: nn.Module) -> bool:

@@ -77,6 +77,23 @@ def in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def backward_reaches_weights() -> bool:
+    """False where `autograd.grad` or `backward(inputs=...)` wants no parameter just behind this node."""
+    if torch.autograd._is_checkpoint_valid():
+        return True
+    nodes: Any = [torch._C._current_autograd_node()]
+    # Far enough to pass a hook's cast and the steps out of a DTensor.
+    for _ in range(4):
+        nodes = {following for node in nodes if node for following, _ in node.next_functions}
+        try:
+            leaves = (node for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter))
+            if any(torch._C._will_engine_execute_node(leaf) for leaf in leaves):
+                return True
+        except RuntimeError:  # Raised for a leaf whose gradient `autograd.grad` is to return.
+            return True
+    return False
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -35,11 +35,11 @@ class RMSNorm(ProducerModule, nn.RMSNorm):
             raise ValueError(f"RMSNorm normalises the last dimension only, got shape {self.normalized_shape}")
 
     def forward(self, x: Tensor, into: nn.Module | None = None) -> Tensor:
-        return _rms_norm(self.stage(), x, None, self._caster(into), False)[0]
+        return _rms_norm(self.stage(), x, None, self._caster(into, x), False)[0]
 
     def after_adding(self, x: Tensor, residual: Tensor | None, into: nn.Module | None) -> tuple[Tensor, ...]:
         """The norm of `x + residual`, and that sum."""
-        return _rms_norm(self.stage(), x, residual, self._caster(into), True)
+        return _rms_norm(self.stage(), x, residual, self._caster(into, x), True)
 
     def stage(self) -> "NormStage":
         # nn.RMSNorm's default is the epsilon of the dtype it computes in.

@@ -1,6 +1,6 @@
 """The residual addition with RMSNorm, as a cast's source, and its backward pass."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,9 +14,6 @@ from ..cast.kernels.launch import launch
 from ..cast.kernels.outputs import casting, emit_in_turn, in_turn, measuring, raise_amax, result_of
 from ..cast.opaque import opaque
 from ..cast.operands import Matrix, Measured, Quantized, Target, stored
-
-if TYPE_CHECKING:
-    from .norm import Normalized
 
 
 class _Arguments(NamedTuple):
@@ -92,7 +89,7 @@ def norm_backward_kernel(
         tl.store(partial_sums + tl.program_id(0) * columns + across, tl.sum(sums, 0), across < columns)
 
 
-def loader(norm: "Normalized") -> Loader:
+def loader(norm: Any) -> Loader:
     if norm.inverse_rms is not None:
         arguments = _arguments(norm, None, norm.inverse_rms)
         return Loader(reload_normalized, arguments, rereading=arguments)
@@ -102,14 +99,14 @@ def loader(norm: "Normalized") -> Loader:
     return Loader(load_normalized, _arguments(norm, *written), written, written, needs_whole_rows=True)
 
 
-def _arguments(norm: "Normalized", total: Tensor | None, inverse_rms: Any) -> _Arguments:
+def _arguments(norm: Any, total: Tensor | None, inverse_rms: Any) -> _Arguments:
     weight = None if norm.weight is None else norm.weight.contiguous()
     return _Arguments(as_argument(norm.x), as_argument(norm.residual), weight, norm.eps, total, inverse_rms)
 
 
 @opaque
 def backward_pass(
-    norm: "Normalized",
+    norm: Any,
     grad: Matrix,
     residual_grad: Tensor | None,
     straight: Target | None,
@@ -137,7 +134,7 @@ def backward_pass(
 
 
 def gradients(
-    norm: "Normalized", grad: Matrix, residual_grad: Tensor | None, *targets: Target | None
+    norm: Any, grad: Matrix, residual_grad: Tensor | None, *targets: Target | None
 ) -> tuple[Tensor, Tensor | None, Tensor | Measured]:
     """Of the input and the weight; and the input's again, as the source of the casts to `targets`."""
     to_measure = targets_to_measure(*targets)

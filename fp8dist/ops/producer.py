@@ -1,6 +1,7 @@
 """The link from a fused layer to the linear layer whose input it writes."""
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .._torch.internals import has_hooks
 from ..layers.caster import Caster
@@ -17,7 +18,7 @@ class ProducerModule(nn.Module):
         """Makes `layer` the default for `into`. `convert` does this inside an `nn.Sequential`."""
         self._next_layer = (layer,)
 
-    def _caster(self, into: nn.Module | None) -> Caster | None:
+    def _caster(self, into: nn.Module | None, x: Tensor) -> Caster | None:
         is_implied = into is None and bool(self._next_layer)
         layer = self._next_layer[0] if is_implied else into
         if not isinstance(layer, Float8Linear) or not layer.takes_fp8_operands:
@@ -25,4 +26,5 @@ class ProducerModule(nn.Module):
         # Hooks are owed exact values. Those of FSDP and of plans read none.
         if is_implied and layer.weight_state.mesh is None and (has_hooks(self) or has_hooks(layer)):
             return None
-        return layer.caster()._replace(is_implied=is_implied)
+        # PyTorch's own plans read a DTensor to gather it.
+        return layer.caster()._replace(is_implied=is_implied and not isinstance(x, DTensor))

@@ -1,6 +1,6 @@
 """RoPE on a fused projection, and its gradient as the source of a cast."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,9 +12,6 @@ from ..cast.kernels.cast import Loader
 from ..cast.kernels.launch import launch
 from ..cast.opaque import opaque
 from ..cast.operands import Matrix, shape_of, stored
-
-if TYPE_CHECKING:
-    from .rope import RotatedGradient
 
 
 class _Heads(NamedTuple):
@@ -117,6 +114,6 @@ def split_and_rotate(qkv: Matrix, table: Tensor, group: int) -> tuple[Tensor, ..
     return queries, keys, values
 
 
-def gradient_loader(gradient: "RotatedGradient") -> Loader:
+def gradient_loader(gradient: Any) -> Loader:
     heads = _heads(*gradient)
     return Loader(load_rotated_gradient, heads, rereading=heads)

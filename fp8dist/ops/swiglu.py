@@ -29,7 +29,7 @@ class SwiGLU(ProducerModule):
         self.save_fp8 = save_fp8
 
     def forward(self, x: Tensor, into: nn.Module | None = None) -> Tensor:
-        return _swiglu(self.stage(), x, self._caster(into))
+        return _swiglu(self.stage(), x, self._caster(into, x))
 
     def stage(self) -> "SwiGLUStage":
         return SwiGLUStage(self.save_fp8)

@@ -1,6 +1,6 @@
 """SwiGLU and its gradient, as sources of a cast."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,9 +11,6 @@ from ..cast.kernels.cast import Loader
 from ..cast.kernels.outputs import NO_OUTPUT, Output, casting, emit, result_of
 from ..cast.operands import Target, shape_of, stored
 from ..recipe import BLOCK
-
-if TYPE_CHECKING:
-    from .swiglu import Gated, GatedGradient
 
 
 class _Arguments(NamedTuple):
@@ -60,12 +57,12 @@ def load_gated_gradient(
     return tl.reshape(both, pairs.shape)
 
 
-def loader(gated: "Gated") -> Loader:
+def loader(gated: Any) -> Loader:
     arguments = _Arguments(as_argument(gated.pairs), as_argument(None), gated.shape[1], NO_OUTPUT)
     return _writing(Loader(load_gated, arguments, width=2), gated.kept, shape_of(gated.pairs), False)
 
 
-def gradient_loader(gradient: "GatedGradient") -> Loader:
+def gradient_loader(gradient: Any) -> Loader:
     shape, hidden = shape_of(gradient.grad), gradient.hidden
     arguments = _Arguments(as_argument(gradient.pairs), as_argument(gradient.grad), shape[1], NO_OUTPUT)
     block = tuning.WHOLE_TILES if hidden and BLOCK in hidden.tile else tuning.SWIGLU_GRADIENT

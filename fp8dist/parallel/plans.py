@@ -50,12 +50,12 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
     is gathered in high precision.
     """
 
-    _readers: list[tuple[int, list[nn.Module]]]
+    readers: list[tuple[int, list[nn.Module]]]
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         # One plan may serve many modules, and its hooks are not told which.
         plan = copy.copy(self)
-        plan._readers = _readers_by_width(module)
+        plan.readers = _readers_by_width(module)
         return parallel.PrepareModuleInput._apply(plan, module, device_mesh)
 
     def _prepare_input_arg(
@@ -64,7 +64,7 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
         is_float = isinstance(input, Tensor) and input.is_floating_point()
         if is_float and isinstance(input_layout, Shard) and isinstance(desired_layout, Replicate):
             input = _as_dtensor(input, mesh, input_layout)
-            for width, layers in self._readers:
+            for width, layers in self.readers:
                 if width == input.shape[-1]:
                     input = gather_for(layers[0], input) if _share_a_cast(layers) else gather(input)
                     return input.to_local() if self.use_local_output else input

@@ -4,7 +4,13 @@ from functools import partial
 
 from torch import Tensor
 
-from .._torch.internals import bookkeeping, has_no_data, in_autograd_function, in_backward
+from .._torch.internals import (
+    backward_reaches_weights,
+    bookkeeping,
+    has_no_data,
+    in_autograd_function,
+    in_backward,
+)
 from ..cast.hardware import used_on_this_stream
 from ..cast.opaque import opaque
 from ..cast.operands import Casts, Source, Target, stored
@@ -29,7 +35,11 @@ def delayed_casts(
         return casts_of(source, straight, flipped)
     with bookkeeping(like):
         history.on(like.device)
-        if row == GRAD_OUTPUT:
+        if row == GRAD_OUTPUT and not backward_reaches_weights():
+            # No training step. A pipeline makes such a pass on uninitialised memory, to learn its shapes.
+            history.recorded.zero_()
+            use = "frozen"
+        elif row == GRAD_OUTPUT:
             cohort.note_gradient(history)
         elif not in_backward():
             if not cohort.is_rolled_by_fsdp and history.is_due():

@@ -18,13 +18,14 @@ from .._torch.dtensors import local_tensor
 from .._torch.internals import in_backward
 from ..gemm.layout import padded
 from ..scaling.history import Cohort
+from ..tensor import Float8Tensor
 from .scales import Place
-from .shard import marker_of, set_marker
+from .shard import WeightShard, marker_of, set_marker
 from .state import WeightState, measure
 
 
 def mark(weight: DTensor, name: str = "weight") -> None:
-    if isinstance(weight, nn.Parameter) and type(local_tensor(weight)) is Tensor:
+    if isinstance(weight, nn.Parameter) and not isinstance(local_tensor(weight), WeightShard | Float8Tensor):
         if (sharded := fsdp.being_sharded()) and _suits_all_owners(sharded):
             _check_resharding(sharded)
         set_marker(weight, partial(_send, name))
@@ -107,8 +108,11 @@ class Root:
         def begin(unit: nn.Module, *_: Any) -> None:
             if unit is root or not fsdp.forward_is_running(unit):
                 self.current_pass = _Pass(unit)
-                if self.has_inference_buffers and not torch.is_inference_mode_enabled():
-                    self._renew_buffers()
+            if torch.is_inference_mode_enabled():
+                if not any(sharded.has_gather_buffers for sharded in fsdp.sharded_parameters(unit)):
+                    self.begun_in_inference.append(unit)
+            elif self.begun_in_inference:
+                self._renew_buffers()
 
         @torch.compiler.disable
         def end(unit: nn.Module, *_: Any) -> None:
@@ -119,7 +123,7 @@ class Root:
             # Outside FSDP's own hooks, on both sides.
             unit.register_forward_pre_hook(begin, prepend=True)
             unit.register_forward_hook(end, always_call=True)
-        self.has_inference_buffers = torch.is_inference_mode_enabled()
+        self.begun_in_inference = list(self.units) if torch.is_inference_mode_enabled() else []
         # This pass began before the hooks. It may be a `register_fsdp_forward_method`, which calls none.
         may_bypass_hooks = any(
             inspect.ismethod(value) and name != "forward" for name, value in vars(root).items()
@@ -129,8 +133,11 @@ class Root:
 
     def _renew_buffers(self) -> None:
         """FSDP keeps the buffers of its first gather, and those made in inference mode cannot train."""
-        self.has_inference_buffers = False
-        for unit in self.units:
+        waiting, self.begun_in_inference = self.begun_in_inference, []
+        for unit in waiting:
+            if fsdp.is_in_forward(unit):
+                self.begun_in_inference.append(unit)
+                continue
             unit.reshard()  # type: ignore[operator]
             for sharded in fsdp.sharded_parameters(unit):
                 sharded.forget_gather_buffers()

@@ -251,7 +251,7 @@ def test_compiles_with_the_weight_product_in_backward(backend):
 def test_the_compiler_is_told_the_true_shapes_and_strides(leaves_product):
     head, hidden, targets = problem((38,))
     operands = hidden.detach().t().contiguous().t(), head.weight.detach(), targets
-    arguments = (*operands, True, True, leaves_product, True, True, 0, 37, 16, "")
+    arguments = (*operands, [True, True], leaves_product, 0, 37, 16, True, True, "")
     torch.library.opcheck(torch.ops.fp8dist.summed_loss, arguments, test_utils="test_faketensor")
 
 
@@ -434,3 +434,13 @@ def test_fp8_keeps_the_tail_of_a_large_vocabulary():
         head.weight.data.copy_(weight)
         grads += torch.autograd.grad(head(hidden.requires_grad_(), targets), hidden)
     assert (grads[1] - grads[0]).norm() < 0.15 * grads[0].norm()
+
+
+@pytest.mark.parametrize("counted", [0, 9])
+def test_the_sum(counted):
+    head, hidden = CrossEntropyHead(8, 11, chunk_tokens=4), torch.randn(12, 8, requires_grad=True)
+    targets = torch.randint(11, (12,)).where(torch.arange(12) < counted, -100)
+    losses = head(hidden, targets, "sum"), F.cross_entropy(head(hidden), targets, reduction="sum")
+    torch.testing.assert_close(
+        *((loss, *torch.autograd.grad(loss, (hidden, head.weight))) for loss in losses)
+    )

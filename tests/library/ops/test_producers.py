@@ -79,3 +79,14 @@ def test_wrong_widths_are_refused():
         ops.RMSNorm(8)(torch.randn(2, 7))
     with pytest.raises(ValueError, match="last dimension only"):
         ops.RMSNorm((2, 4))
+
+
+def test_only_the_next_layer_of_a_sequential_gets_rounded_values():
+    model, x, seen = converted(nn.Sequential(ops.RMSNorm(32), nn.Linear(32, 8))), torch.randn(4, 32), []
+    exact = nn.functional.rms_norm(x, (32,))
+    with pytest.raises(RuntimeError, match="something else reads the result"):
+        model[0](x) + x
+    torch.testing.assert_close(model[0](x, into=nn.Identity()), exact)
+    model[0].register_forward_hook(lambda *args: seen.append(args[2]))
+    model(x)
+    torch.testing.assert_close(seen, [exact])

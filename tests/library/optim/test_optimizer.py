@@ -338,3 +338,27 @@ def test_on_a_gpu(dtype):
         optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def _parameters_swapped_for_shards():
+    """As accelerate does."""
+    results = []
+    for kind in (fp8dist.AdamW, torch.optim.AdamW):
+        torch.manual_seed(0)
+        model = fp8dist.convert(nn.Linear(16, 8))
+        optimizer = kind(model.parameters(), lr=0.01, fused=True)
+        optimizer.state_dict()
+        optimizer.param_groups[0]["params"] = list(fully_shard(model).parameters())
+        assert not optimizer.state
+        for _ in range(2):
+            model(torch.randn(4, 16)).square().sum().backward()
+            optimizer.step()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        assert list(map(id, optimizer.state)) == list(map(id, model.parameters()))
+        assert [int(state["step"]) for state in optimizer.state.values()] == [2, 2]
+        results.append(model.weight.full_tensor())
+    torch.testing.assert_close(*results, atol=2e-4, rtol=0)
+
+
+def test_the_state_follows_the_parameter_groups_as_pytorchs_does():
+    run_on_ranks(2, _parameters_swapped_for_shards)

@@ -375,7 +375,7 @@ def own_groups_only():
         step(sharded(mlp(), "delayed", mesh=grid["b"]), x)
 
     with pytest.raises(NotImplementedError, match="integer reshard_after_forward"):
-        sharded(mlp(), reshard_after_forward=2)(x)
+        fully_shard(converted(mlp()), reshard_after_forward=2)
 
 
 def test_layers_on_different_meshes():

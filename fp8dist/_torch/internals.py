@@ -103,9 +103,16 @@ def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-@contextmanager
-def bookkeeping(like: Tensor) -> Iterator[None]:
+def bookkeeping(like: Tensor) -> Any:
     """For state that outlives a forward pass: no inference tensors, and unseen by selective checkpointing."""
+    is_plain = not (
+        torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch._C._len_torch_dispatch_stack()
+    )
+    return nullcontext() if is_plain else _outside_modes(like)
+
+
+@contextmanager
+def _outside_modes(like: Tensor) -> Iterator[None]:
     modes = _get_current_dispatch_mode_stack()
     hides = any(isinstance(mode, _SELECTIVE_CHECKPOINTING) for mode in modes) and not has_no_data(like)
     with torch.inference_mode(False), torch.no_grad(), _disable_current_modes() if hides else nullcontext():

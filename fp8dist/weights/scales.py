@@ -10,7 +10,7 @@ from .._torch.fsdp import ShardedParameter
 from ..cast.operands import as_matrix, grid_shape, rounded
 from ..cast.quantize import tile_amax
 from ..cast.tiles import in_tiles
-from ..recipe import WHOLE, Tile
+from ..recipe import ROW, WHOLE, Tile
 
 # Small shards are copied into one matrix of up to this size, which takes a GPU less time than a launch
 # for each would. Larger ones are read where they lie.
@@ -73,6 +73,8 @@ class Place(NamedTuple):
         """Of the stack's `scales`, the shard's, for the matrix of all its rows."""
         if self.shape[0] == 1 and (self.tile == WHOLE or self.size == self.shape):
             return scales[0], self.tile
+        if self.shape[0] == 1 and self.tile == ROW:
+            return scales[0, self.start[1] : self.start[1] + self.size[1]], ROW
         for dim, side, step in zip((0, 1, 2), (1, *self.tile), (1, *self.line), strict=True):
             start, size = self.start[dim], self.size[dim]
             if side is not None and side != step:
@@ -84,7 +86,7 @@ class Place(NamedTuple):
         return scales.expand(*self.size[:2], -1).flatten(0, 1), self.line
 
     def gathered_scales(self, scales: Tensor) -> tuple[Tensor, Tile]:
-        return Place(self.shape, (0, 0, 0), self.shape, self.tile).own_scales(scales)
+        return self._replace(start=(0, 0, 0), size=self.shape).own_scales(scales)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -128,12 +128,12 @@ class WeightState:
     def _receive(self, scales: Any, gathered: Tensor, dtype: torch.dtype, out: Any) -> Tensor | None:
         assert self.place is not None
         used_on_this_stream(scales)
+        scale, tile = self.place.gathered_scales(scales)
+        if out is not None:
+            # Through .data, as FSDP does with the bytes: backward must not take this for a new weight.
+            local_shard(out).scale.data.copy_(scale)  # type: ignore[attr-defined]
+            return None
         with bookkeeping(gathered):
-            scale, tile = self.place.gathered_scales(scales)
-            if out is not None:
-                # Through .data, as FSDP does with the bytes: backward must not take this for a new weight.
-                local_shard(out).scale.data.copy_(scale)  # type: ignore[attr-defined]
-                return None
             scale = scale.clone(memory_format=torch.contiguous_format)
         shape = self.sharded.gathered_shape
         guard = Guard(_ROUNDED, lambda: fsdp.forward_is_running(self.unit) or in_backward())

@@ -192,7 +192,7 @@ class User:
         if not isinstance(self.model, FSDPModule):
             with contextlib.suppress(RuntimeError):
                 assert torch.autograd.functional.hessian(
-                    lambda x: self.model(x.sin(), [0]).sum(), self.batch()[:1]
+                    lambda x: self.model(x, [0]).sin().sum(), self.batch()[:1]
                 ).any()
 
     def copy(self):

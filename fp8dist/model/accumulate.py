@@ -36,6 +36,8 @@ def accumulate_gradients(
         raise ValueError("accumulate_gradients needs at least one micro-batch")
     weights = _counted_targets(model, batches) if weights is None else weights
     shares = None if weights is None else _shares(model, weights, len(batches))
+    # Other ranks need even the backward pass of a micro-batch that weighs nothing.
+    is_needed = [True] * len(batches) if shares is None or dist.is_initialized() else (shares > 0).tolist()
     states = [layer.weight_state for layer in model.modules() if isinstance(layer, Float8Linear)]
     hold, aside, losses = Hold(), _SumsAside(model), []
     try:
@@ -50,11 +52,11 @@ def accumulate_gradients(
                 aside.take()
             loss = loss_fn(batch)
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            # The mean of no targets is NaN. Other ranks still need this one's backward pass.
+            # The mean of no targets is NaN.
             loss = (
                 loss / len(batches) if shares is None else (loss * shares[index]).where(shares[index] > 0, 0)
             )
-            if shares is None or dist.is_initialized() or shares[index] > 0:
+            if is_needed[index]:
                 loss.backward()
             losses.append(loss.detach())
     finally:
@@ -62,7 +64,7 @@ def accumulate_gradients(
         for state in states:
             state.set_hold(None)
     total = torch.stack(losses).sum(0)
-    return total if shares is None else _mean_over_ranks(model, total + 0 * shares[0])
+    return total if shares is None else _mean_over_ranks(model, total)
 
 
 def _counted_targets(model: nn.Module, batches: list[Any]) -> list[Tensor] | None:
@@ -91,7 +93,7 @@ def _shares(model: nn.Module, weights: Any, count: int) -> Tensor:
     if len(own) != count or any(each.dim() or (each.is_cpu and not 0 <= each < torch.inf) for each in own):
         raise ValueError(f"weights must be {count} numbers of at least 0, one a micro-batch, got {weights}")
     stacked = torch.stack(own)
-    return (stacked / _mean_over_ranks(model, stacked.sum())).float()
+    return (stacked / _mean_over_ranks(model, stacked.sum())).nan_to_num(0).float()
 
 
 def _mean_over_ranks(model: nn.Module, value: Tensor) -> Tensor:

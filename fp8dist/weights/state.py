@@ -75,7 +75,7 @@ class WeightState:
         self.aliases: weakref.WeakValueDictionary[int, Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"aliases": None, "hold": None}
+        return vars(self) | {"aliases": None, "latest_alias": None, "hold": None}
 
     def lies_on(self, mesh: DeviceMesh | None) -> None:
         self.mesh = mesh
@@ -91,7 +91,8 @@ class WeightState:
 
     def alias(self, weight: Tensor) -> Tensor:
         self.aliases = self.aliases or weakref.WeakValueDictionary()
-        alias = local_shard(weight).detach()
+        # The latest counts until the next scale, even if its state dict is gone by then.
+        self.latest_alias: Tensor | None = (alias := local_shard(weight).detach())
         self.aliases[id(alias)] = alias
         return alias
 
@@ -172,5 +173,6 @@ def measure(weights: Sequence[WeightState], histories: Sequence[AmaxHistory], li
         agreed = roll(histories, like.device, [(amax.flatten(), [group] if group else []) for amax in amaxes])
         for each, amax, flat in zip(alike.values(), amaxes, agreed, strict=True):
             for (weight, _), scale in zip(each, scale_for(flat, E4M3).view(amax.shape).unbind(), strict=True):
-                weight.scale, weight.held, weight.period_of_scale = scale, None, weight.period
+                weight.scale, weight.period_of_scale = scale, weight.period
+                weight.held = weight.latest_alias = None
                 weight.write_before_scale = last_write(weight.sharded.parameter)  # type: ignore[assignment]

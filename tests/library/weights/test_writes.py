@@ -124,6 +124,16 @@ def writes_that_cannot_be_followed():
         assert sharded(original)(x).isnan().any()
 
     model = sharded(mlp())
+    factors = iter([1, 8])
+
+    def through_a_passing_state_dict(x):
+        model.state_dict()["2.weight"].data.mul_(next(factors))
+        return model(x).sum()
+
+    with pytest.raises(RuntimeError, match="of a state dict"):
+        fp8dist.accumulate_gradients(model, [x, x], through_a_passing_state_dict)
+
+    model = sharded(mlp())
     alias = model.state_dict()["2.weight"]
     with pytest.raises(RuntimeError, match="of a state dict"):
         fp8dist.accumulate_gradients(model, [x, x], lambda x: (alias.data.mul_(8), model(x).sum())[1])

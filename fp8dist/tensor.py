@@ -32,8 +32,8 @@ class Guard(NamedTuple):
     """On a cast that the user did not ask for, whose rounded values must not pass for the original's."""
 
     message: str
-    # While this is true, the values may be computed with, though not stored.
-    is_lifted: Callable[[], bool] | None = None
+    # Given the tensor, and whether the operation stores into another.
+    is_lifted: Callable[[Tensor, bool], bool] | None = None
 
 
 class Float8Tensor(Tensor):
@@ -69,8 +69,11 @@ class Float8Tensor(Tensor):
         return Float8Tensor(fp8, scale, tile, dtype or self.dtype, self.guard)
 
     def check_guard(self, stores: bool = False) -> None:
-        if self.guard and (stores or self.guard.is_lifted is None or not self.guard.is_lifted()):
+        if self.guard and self._is_guarded(stores):
             raise RuntimeError(self.guard.message)
+
+    def _is_guarded(self, stores: bool = False) -> bool:
+        return self.guard is not None and not (self.guard.is_lifted and self.guard.is_lifted(self, stores))
 
     def matrix(self) -> Quantized:
         return Quantized(as_matrix(self.fp8), self.scale, self.scale_tile)
@@ -86,8 +89,8 @@ class Float8Tensor(Tensor):
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        # A graph is traced once, so it can only keep a guard that is never lifted.
-        guard = None if self.guard and self.guard.is_lifted else self.guard
+        # As it stands now. A compiler traces again if that changes.
+        guard = Guard(self.guard.message) if self.guard and self._is_guarded() else None
         return ["fp8", "scale"], (self.scale_tile, self.dtype, guard)
 
     @staticmethod
@@ -294,8 +297,9 @@ _HANDLERS: dict[Any, Any] = {
     TO_COPY: _convert,
     aten.t.default: _view,
     **dict.fromkeys(_ORDER_KEEPING_VIEWS, _view),
-    **dict.fromkeys(
-        (aten.empty_like.default, aten.zeros_like.default, aten.new_empty.default, aten.new_zeros.default),
-        _new_like,
-    ),
+    **{getattr(aten, f"new_{kind}").default: _new_like for kind in ("empty", "zeros", "ones", "full")},
+    **{
+        getattr(aten, f"{kind}_like").default: _new_like
+        for kind in ("empty", "zeros", "ones", "full", "rand", "randn")
+    },
 }

@@ -67,7 +67,8 @@ class ShardedParameter(NamedTuple):
         return self.fsdp_group.reduce_grads and self.fsdp_group.all_reduce_grads
 
     def pending_gradients(self) -> Iterator[tuple[Any, str]]:
-        """The attributes in which FSDP sums gradients that it has been told not to send yet."""
+        """Where FSDP sums gradients that it is not to send yet. This stream first waits for those it sent."""
+        self.fsdp_group._wait_for_post_backward()
         yield self.fsdp_group, "_partial_reduce_output"
         if hasattr(self.fsdp_param, "_unsharded_param"):
             yield self.fsdp_param._unsharded_param, "grad"
@@ -120,6 +121,10 @@ def units_under_same_root(unit: nn.Module) -> list[nn.Module]:
     return [
         member for each in _state(unit)._state_ctx.all_states or [_state(unit)] for member in each._modules
     ]
+
+
+def device_of(unit: nn.Module) -> torch.device:
+    return _state(unit)._device
 
 
 def has_run(unit: nn.Module) -> bool:

@@ -55,6 +55,8 @@ def wrapper_of(cls: type[Tensor], inner: Tensor, dtype: torch.dtype) -> Any:
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The tensors that an operator changes in place."""
+    if func.namespace == "c10d" and "send" not in func.name():  # Their schemas do not say so.
+        return tree_leaves(args[0])
     if not func._schema.is_mutable:
         return []
     arguments = func._schema.arguments

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.internals import in_backward
+from .._torch.internals import backward_reaches_weights, in_backward
 from ..cast.opaque import own_kernels
 from ..cast.operands import Casts, Quantized, Source, Target
 from ..cast.quantize import casts_of, quantize
@@ -54,8 +54,9 @@ class Caster(NamedTuple):
     def gradient(self, source: Source, straight: Target | None, flipped: Target | None) -> Casts:
         """The output gradient for the input's gradient, and transposed for the weight's."""
         is_cast = isinstance(source, Quantized)
-        if isinstance(self.history, AmaxHistory) and self.use == "training" and (self.flight or not is_cast):
-            self.history.passes.land(self.flight)
+        is_training = isinstance(self.history, AmaxHistory) and self.use == "training"
+        if is_training and (self.flight or not is_cast) and backward_reaches_weights():
+            self.history.passes.land(self.flight)  # type: ignore[union-attr]
         if is_cast:
             return casts_of(source, straight, flipped and flipped._replace(from_straight=False))
         casts = self._both_ways(GRAD_OUTPUT, source, straight, flipped)

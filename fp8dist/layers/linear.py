@@ -44,7 +44,7 @@ class Float8Linear(nn.Linear):
 
     def _adopt(self, recipe: Recipe) -> None:
         self.recipe, self.weight_state = recipe, WeightState(recipe)
-        self.weight_state.lies_on(getattr(self.weight, "device_mesh", None))
+        self.weight_state.note_layout(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.stage())
@@ -96,7 +96,7 @@ class Float8Linear(nn.Linear):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         if name == "weight" and isinstance(param, DTensor) and self.weight_state.root is None:
-            self.weight_state.lies_on(param.device_mesh)
+            self.weight_state.note_layout(param)
 
     @property
     def compute_device(self) -> torch.device:

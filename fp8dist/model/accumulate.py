@@ -10,8 +10,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .._torch import fsdp
+from .._torch.dtensors import local_tensor
 from ..layers.linear import Float8Linear
 from ..ops.loss.chunks import IGNORE_INDEX
+from ..tensor import Float8Tensor
 from ..weights.state import Hold
 
 Batch = TypeVar("Batch")
@@ -36,8 +38,7 @@ def accumulate_gradients(
         raise ValueError("accumulate_gradients needs at least one micro-batch")
     weights = _counted_targets(model, batches) if weights is None else weights
     shares = None if weights is None else _shares(model, weights, len(batches))
-    # Other ranks need even the backward pass of a micro-batch that weighs nothing.
-    is_needed = [True] * len(batches) if shares is None or dist.is_initialized() else (shares > 0).tolist()
+    is_empty = [False] * len(batches) if shares is None else (shares == 0).tolist()
     states = [layer.weight_state for layer in model.modules() if isinstance(layer, Float8Linear)]
     hold, aside, losses = Hold(), _SumsAside(model), []
     try:
@@ -52,12 +53,10 @@ def accumulate_gradients(
                 aside.take()
             loss = loss_fn(batch)
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            # The mean of no targets is NaN.
-            loss = (
-                loss / len(batches) if shares is None else (loss * shares[index]).where(shares[index] > 0, 0)
-            )
-            if is_needed[index]:
-                loss.backward()
+            loss = loss / len(batches) if shares is None else loss * shares[index]
+            if is_empty[index]:
+                loss = _as_zero(loss)
+            loss.backward()
             losses.append(loss.detach())
     finally:
         aside.put_back()
@@ -67,11 +66,35 @@ def accumulate_gradients(
     return total if shares is None else _mean_over_ranks(model, total)
 
 
+def _as_zero(loss: Tensor) -> Tensor:
+    """The mean of no targets is NaN, and so may its gradient be. Other ranks still need its backward pass."""
+
+    def without_nan(grads: Any, _: Any) -> Any:
+        return tuple(
+            g if g is None or isinstance(local_tensor(g), Float8Tensor) else g.nan_to_num(0, 0, 0)
+            for g in grads
+        )
+
+    nodes: Any = {loss.grad_fn}
+    seen: set[Any] = {None}
+    while nodes := nodes - seen:
+        seen |= nodes
+        for node in nodes:
+            if node.next_functions:  # A leaf's node outlives this pass.
+                node.register_hook(without_nan)
+        nodes = {following for node in nodes for following, _ in node.next_functions}
+    return loss.nan_to_num(0, 0, 0)
+
+
 def _counted_targets(model: nn.Module, batches: list[Any]) -> list[Tensor] | None:
     counts = []
     for batch in batches:
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or "num_items_in_batch" in batch:
+        if (
+            not isinstance(labels, Tensor)
+            or labels.is_floating_point()
+            or batch.get("num_items_in_batch") is not None
+        ):
             return None
         if batch.get("shift_labels") is not None:
             labels = batch["shift_labels"]
@@ -84,7 +107,10 @@ def _counted_targets(model: nn.Module, batches: list[Any]) -> list[Tensor] | Non
 def _shifts_labels(model: nn.Module) -> bool:
     """A causal model of transformers has no logit for a row's first label."""
     own: Any = next((each for each in model.modules() if hasattr(type(each), "can_generate")), None)
-    return own is not None and own.can_generate() and not own.config.is_encoder_decoder
+    if own is None or not own.can_generate():
+        return False
+    # BART and its kin take labels that are shifted already, even as decoders alone.
+    return not (own.config.is_encoder_decoder or hasattr(own.config, "decoder_layers"))
 
 
 def _shares(model: nn.Module, weights: Any, count: int) -> Tensor:
@@ -121,12 +147,15 @@ class _SumsAside:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.sums = model, dict[tuple[Any, str], tuple[Tensor, torch.dtype]]()
 
-    def take(self) -> None:
+    def _places(self) -> list[Any]:
         places: list[Any] = [(parameter, "grad") for parameter in self.model.parameters()]
         for unit in self.model.modules():
             for sharded in fsdp.sharded_parameters(unit) if isinstance(unit, FSDPModule) else ():
                 places += [(sharded.parameter, "grad"), *sharded.pending_gradients()]
-        for place in dict.fromkeys(places):
+        return list(dict.fromkeys(places))
+
+    def take(self) -> None:
+        for place in self._places():
             if (grad := getattr(*place)) is not None and grad.itemsize == 2 and not grad.is_sparse:
                 self.sums[place] = (
                     self.sums[place][0].add_(grad) if place in self.sums else grad.float(),
@@ -135,6 +164,8 @@ class _SumsAside:
                 grad.zero_()
 
     def put_back(self) -> None:
+        if self.sums:
+            self._places()  # For its wait.
         while self.sums:
             place, (total, dtype) = self.sums.popitem()
             if (grad := getattr(*place)) is None:

@@ -99,14 +99,15 @@ class AdamW(ClippingOptimizer):
 
     def state_dict(self) -> StateDict:
         """A parameter that is yet to be updated gets zeros, so that a checkpoint has somewhere to load."""
-        parameters = (parameter for group in self.param_groups for parameter in group["params"])
-        missing = {p: self.new_state(p) for p in parameters if p.requires_grad and not self.state.get(p)}
-        self.state.update(missing)
-        try:
-            return super().state_dict()
-        finally:
-            for parameter in missing:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        # One that has left the groups since, as for its shard, takes them along.
+        for parameter in self.state.keys() - set(parameters):
+            if self.state[parameter]["step"] == 0:
                 del self.state[parameter]
+        for parameter in parameters:
+            if parameter.requires_grad:
+                self.state_of(parameter)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Copies into the existing state. The base class would cast the moments to the parameters' dtype."""

@@ -36,14 +36,16 @@ def delayed_casts(
     with bookkeeping(like):
         history.on(like.device)
         if row == GRAD_OUTPUT and not backward_reaches_weights():
-            # No training step. A pipeline makes such a pass on uninitialised memory, to learn its shapes.
-            history.recorded.zero_()
-            use = "frozen"
+            passes.was_a_trial, use = not passes.is_answered, "frozen"
         elif row == GRAD_OUTPUT:
             cohort.note_gradient(history)
-        elif not in_backward():
-            if not cohort.is_rolled_by_fsdp and history.is_due():
-                cohort.roll_those_due(like.device)
+        elif in_backward():
+            passes.recomputes = True
+        else:
+            cohort.roll_if_due(history)
+            if passes.was_a_trial:
+                # No training step. A pipeline makes such a pass on uninitialised memory, to learn its shapes.
+                history.recorded.zero_()
             passes.begin(use, is_compiled or use == "replayed")
         if history.scales and not history.is_filled[row]:
             # The only wait for the device: once, after the first step.
@@ -69,7 +71,7 @@ def compiled_delayed_casts(
         return casts_of(source, straight, flipped)
     use = "replayed" if use == "evaluating" and in_autograd_function() else use
     casts = delayed_casts(source, history, row, straight, flipped, use, is_compiled=True)
-    if row != INPUT:
+    if row != INPUT and backward_reaches_weights():
         history.passes.land(None)
     # The graph may write over what it is given.
     straight_cast, flipped_cast = (cast and cast._replace(scale=cast.scale.clone()) for cast in casts[:2])

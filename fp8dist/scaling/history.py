@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class AmaxHistory:
         assert recipe.history is not None
         self.recipe, self.length = recipe, recipe.history.length
         self.mesh: DeviceMesh | None = None
+        self.is_split: tuple[bool, ...] = ()
         self.device: torch.device | None = None
         self.scales: Sequence[Tensor] = ()
         self.is_filled, self.has_gradient = [False, False], False
@@ -84,55 +86,60 @@ class AmaxHistory:
 class Cohort:
     """Histories that cross ranks and roll together: those of one `convert`, or of one FSDP root.
 
-    They cross a group only where the plain model has a collective on it too. Under FSDP, that is the forward
-    pass for all but the replicas. For those, and without FSDP, it is the end of the backward pass.
+    They cross a group only where the plain model has a collective on it too: in the forward pass if the
+    group splits the weight, and otherwise at the end of a backward pass in which FSDP sums the gradients.
     """
 
-    def __init__(
-        self, replicas: ProcessGroup | None = None, sums_gradients: Callable[[], bool] | None = None
-    ) -> None:
-        self.replicas, self.sums_gradients, self.is_rolled_by_fsdp = replicas, sums_gradients, False
-        # Under FSDP all of them, and otherwise those that have had a gradient since they last rolled.
+    def __init__(self, sums_gradients: Callable[[], bool] | None = None) -> None:
+        # Only under FSDP.
+        self.sums_gradients, self.is_rolled_by_fsdp, self.shared_in = sums_gradients, False, -1
         self.members: dict[AmaxHistory, None] = {}
-        self.shares_in = -1
+        self.meshes_with_gradients: set[DeviceMesh | None] = set()
 
     def __reduce__(self) -> Any:
         return Cohort, ()
 
-    def groups(self, mesh: DeviceMesh | None, in_forward: bool) -> list[ProcessGroup]:
-        return [
-            g for g in mesh_groups(mesh) if (self.is_rolled_by_fsdp and g is not self.replicas) == in_forward
-        ]
+    def groups(self, history: AmaxHistory, in_forward: bool) -> list[ProcessGroup]:
+        rolls_together = self.is_rolled_by_fsdp or self.sums_gradients is None
+        groups = zip(mesh_groups(history.mesh), history.is_split, strict=True)
+        return [group for group, is_split in groups if (rolls_together and is_split) == in_forward]
 
     def note_gradient(self, history: AmaxHistory) -> None:
         history.has_gradient, self.members[history] = True, None
-        history.passes.unanswered = history.passes.evaluations = 0
-        if history.mesh is not None and self.shares_in != backward_pass_id() != -1:
-            self.shares_in = backward_pass_id()
-            if self.groups(history.mesh, False) and (self.sums_gradients is None or self.sums_gradients()):
-                after_backward(lambda: self._share(history.recorded.device))
+        history.passes.answer()
+        self.meshes_with_gradients.add(history.mesh)
 
-    def _share(self, device: torch.device) -> None:
-        batches = _alike([history for history in self.members if history.mesh is not None])
+    def roll_if_due(self, history: AmaxHistory) -> None:
+        """Where FSDP does not. What is in flight can differ between ranks, so it decides no collective."""
+        mesh, device, is_local = history.mesh, history.recorded.device, self.sums_gradients is not None
+        is_due = history.is_due() if mesh is None or is_local else mesh in self.meshes_with_gradients
+        if is_due and not self.is_rolled_by_fsdp:
+            self.meshes_with_gradients.discard(mesh)
+            roll(rolled := [h for h in self.members if h.mesh == mesh and h.device == device], device)
+            for each in rolled if mesh is None else ():
+                if not each.has_gradient:
+                    del self.members[each]
+
+    def share_after_backward(self, device: torch.device, *_: Any) -> None:
+        assert self.sums_gradients is not None
+        if self.shared_in != backward_pass_id() and self.sums_gradients():
+            self.shared_in = backward_pass_id()
+            after_backward(partial(self._share, device, _alike(list(self.members))))
+
+    def _share(self, device: torch.device, batches: list[list[AmaxHistory]]) -> None:
         with bookkeeping(batches[0][0].on(device).recorded):
             recorded = [[history.on(device).recorded for history in batch] for batch in batches]
-            groups = [self.groups(batch[0].mesh, False) for batch in batches]
+            groups = [self.groups(batch[0], False) for batch in batches]
             reduced = max_across_ranks(
                 [(torch.cat(r).flatten(), g) for r, g in zip(recorded, groups, strict=True)]
             )
             copy_each([each for batch in recorded for each in batch], list(torch.cat(reduced).view(-1, 2, 1)))
 
-    def roll_those_due(self, device: torch.device) -> None:
-        due = [history for history in self.members if history.is_due() and history.device == device]
-        roll(due, device)
-        for history in due if self.sums_gradients is None else ():
-            del self.members[history]
-
 
 def roll(histories: Sequence[AmaxHistory], device: torch.device, also: Sequence[Part] = ()) -> list[Tensor]:
     """Moves recorded amaxes into the histories that are due. `also` is reduced in the same collectives."""
     batches = _alike(histories)
-    parts = [(_to_roll(batch, device), batch[0].cohort.groups(batch[0].mesh, True)) for batch in batches]
+    parts = [(_to_roll(batch, device), batch[0].cohort.groups(batch[0], True)) for batch in batches]
     reduced = max_across_ranks([*also, *parts])
     for batch, flat in zip(batches, reduced[len(also) :], strict=True):
         latest, earlier = flat.view(-1, 2, 1), torch.stack([history.amaxes for history in batch])
@@ -158,7 +165,9 @@ def _to_roll(histories: list[AmaxHistory], device: torch.device) -> Tensor:
 def _alike(histories: Sequence[AmaxHistory]) -> list[list[AmaxHistory]]:
     batches: dict[Any, list[AmaxHistory]] = {}
     for history in histories:
-        batches.setdefault((history.recipe, history.mesh, history.cohort), []).append(history)
+        batches.setdefault((history.recipe, history.mesh, history.is_split, history.cohort), []).append(
+            history
+        )
     return list(batches.values())
 
 

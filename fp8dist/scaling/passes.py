@@ -16,8 +16,8 @@ Use = Literal["training", "replayed", "evaluating", "frozen"]
 
 # After this many passes in a row with no gradient, a history no longer stands for the data.
 _MOST_UNANSWERED = 8
-# A graph that is kept while this many later ones have had their backward pass is taken for abandoned.
-_MOST_OVERTAKEN = 16
+# Once this many passes in a row have found others in flight, those that look abandoned are given up.
+_LONGEST_WAIT = 16
 
 _optimizer_steps = [0]
 
@@ -44,7 +44,8 @@ class Passes:
         self.flights: weakref.WeakSet[Flight] = weakref.WeakSet()
         # Compiled and replayed passes leave no graph that could be watched, so they are counted.
         self.counted = self.begun = self.latest_landed = self.step = 0
-        self.unanswered = self.evaluations = 0
+        self.unanswered = self.evaluations = self.waited = 0
+        self.recomputes = self.is_answered = self.was_a_trial = False
 
     def __reduce__(self) -> Any:
         return Passes, (self.is_stale,)
@@ -53,12 +54,17 @@ class Passes:
         if self.step != _optimizer_steps[0]:
             self.step, self.counted = _optimizer_steps[0], 0
             self.flights.clear()
-        oldest = self.latest_landed - _MOST_OVERTAKEN
+        oldest = 0
+        if self.waited > _LONGEST_WAIT:
+            oldest, self.counted = self.latest_landed, self.counted if self.recomputes else 0
         return not self.counted and not (self.flights and any(each.number > oldest for each in self.flights))
 
     def begin(self, use: Use, is_counted: bool) -> None:
         """At the cast of the input."""
-        if not self.are_over():
+        are_over = self.are_over()
+        self.waited = 0 if are_over else self.waited + 1
+        self.is_answered = self.was_a_trial = False
+        if not are_over:
             _count_optimizer_steps()
         elif use == "evaluating":
             self.evaluations += 1
@@ -72,6 +78,10 @@ class Passes:
         self.begun += 1
         self.flights.add(flight := Flight(self.begun))
         return flight
+
+    def answer(self) -> None:
+        self.unanswered = self.evaluations = 0
+        self.is_answered, self.was_a_trial = True, False
 
     def land(self, flight: Flight | None) -> None:
         """At the cast of the gradient."""

@@ -5,6 +5,7 @@ passing what FSDP assigns to `mark`.
 """
 
 import inspect
+import itertools
 from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from .._torch import fsdp
 from .._torch.dtensors import local_tensor
-from .._torch.internals import in_backward
+from .._torch.internals import in_backward, tree_leaves
 from ..gemm.layout import padded
 from ..scaling.history import Cohort
 from ..tensor import Float8Tensor
@@ -49,6 +50,7 @@ def _send(name: str, module: nn.Module, shard: Tensor) -> tuple[Tensor, Any]:
 
 class _Pass(NamedTuple):
     outermost: nn.Module
+    trains: bool
 
 
 class Root:
@@ -60,11 +62,18 @@ class Root:
         self.of_module: dict[nn.Module, list[WeightState]] = defaultdict(list)
         self.of_unit: dict[nn.Module, list[WeightState]] = defaultdict(list)
         self.inside: dict[nn.Module, dict[WeightState, None]] = {}
+        self.cohorts: dict[Any, Cohort] = {}
+        # After an error, or a call of part of a unit, FSDP believes that its forward pass still runs.
+        self.fsdp_is_stuck = False
         self._adopt_weights()
+        self.sharing = [c for c in self.cohorts.values() if any(c.groups(each, False) for each in c.members)]
         # Histories in units with no FP8 gather, which would never roll if all units were measured apart.
         self.strays = [w for own in self.of_unit.values() if not any(w.place for w in own) for w in own]
         if not self.is_provisional:
             self._follow_passes()
+
+    def is_in_forward(self) -> bool:
+        return bool(self.current_pass) or (fsdp.forward_is_running(self.units[0]) and not self.fsdp_is_stuck)
 
     def measure_for(self, weight: WeightState, like: Tensor) -> None:
         """Measures with `weight` all that its period may gather, so that the work is linear in the layers."""
@@ -84,17 +93,16 @@ class Root:
         for sharded in units:
             if not _suits_all_owners(sharded) and marker_of(sharded.parameter) is not None:
                 set_marker(sharded.parameter, None)
-        cohorts: dict[Any, Cohort] = {}
         for sharded, unit in units.items():
             for index, (owner, name) in enumerate(sharded.owners):
                 if (state := getattr(owner, f"{name}_state", None)) is None:
                     continue
                 state.sharded, state.unit, state.root, state.place = sharded, unit, self, None
-                state.lies_on(sharded.parameter.device_mesh)
+                state.note_layout(sharded.parameter)
                 self.of_module[owner].append(state)
                 self.of_unit[unit].append(state)
                 groups = sharded.shard_group, sharded.replica_group
-                cohort = cohorts.setdefault(groups, Cohort(groups[1], partial(_sums_gradients, state)))
+                cohort = self.cohorts.setdefault(groups, Cohort(partial(_sums_gradients, state)))
                 if index == 0 and marker_of(sharded.parameter) is not None:
                     _check_resharding(sharded)
                     state.place, cohort.is_rolled_by_fsdp = Place.of(sharded, state.recipe.weight.tile), True
@@ -106,8 +114,8 @@ class Root:
 
         @torch.compiler.disable
         def begin(unit: nn.Module, *_: Any) -> None:
-            if unit is root or not fsdp.forward_is_running(unit):
-                self.current_pass = _Pass(unit)
+            if unit is root or not self.is_in_forward():
+                self.current_pass = _Pass(unit, torch.is_grad_enabled())
             if torch.is_inference_mode_enabled():
                 if not any(sharded.has_gather_buffers for sharded in fsdp.sharded_parameters(unit)):
                     self.begun_in_inference.append(unit)
@@ -115,9 +123,15 @@ class Root:
                 self._renew_buffers()
 
         @torch.compiler.disable
-        def end(unit: nn.Module, *_: Any) -> None:
+        def end(unit: nn.Module, _: Any, output: Any) -> None:
             if self.current_pass and self.current_pass.outermost is unit:
-                self.current_pass = None
+                self.current_pass, self.fsdp_is_stuck = None, fsdp.forward_is_running(unit)
+                # Every replica's backward pass comes through here, whichever layers it then visits.
+                for cohort, tensor in itertools.product(
+                    self.sharing, tree_leaves(output) if self.sharing else ()
+                ):
+                    if isinstance(tensor, Tensor) and tensor.requires_grad:
+                        tensor.register_hook(partial(cohort.share_after_backward, fsdp.device_of(unit)))
 
         for unit in self.units:
             # Outside FSDP's own hooks, on both sides.
@@ -129,7 +143,7 @@ class Root:
             inspect.ismethod(value) and name != "forward" for name, value in vars(root).items()
         )
         if fsdp.forward_is_running(root) and not may_bypass_hooks:
-            self.current_pass = _Pass(root)
+            self.current_pass = _Pass(root, torch.is_grad_enabled())
 
     def _renew_buffers(self) -> None:
         """FSDP keeps the buffers of its first gather, and those made in inference mode cannot train."""

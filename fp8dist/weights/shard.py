@@ -67,6 +67,20 @@ class WeightShard(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.values_.untyped_storage()
 
+    def _memory(self) -> Tensor:
+        """For code that goes round PyTorch's operators, and may write."""
+        self.written[0] = next(_clock)
+        return self.values_
+
+    def data_ptr(self) -> int:
+        return self._memory().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._memory().numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self._memory().__dlpack__(**options)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.values_.__reduce_ex__(protocol)
 

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from .._torch import fsdp
 from .._torch.dtensors import local_shard
-from .._torch.internals import assert_on_device, bookkeeping, in_backward
+from .._torch.internals import assert_on_device, bookkeeping, in_autograd_function, in_backward
 from ..cast.definition import FP8_MAX, scale_for
 from ..cast.hardware import used_on_this_stream
 from ..cast.operands import Quantized, Source, Target, as_matrix, rounded
@@ -31,8 +32,8 @@ Probe = Callable[[Role, Source, Quantized], None]
 _NEXT_GATHER = object()
 _NAN = 0xFF
 _ROUNDED = (
-    "this weight is gathered in FP8, so its exact values are not here to read or copy. Call reshard() on its "
-    "FSDP module first, or leave the layer out with convert's skip. .dequantize() gives the rounded values."
+    "this weight is gathered in FP8, so its exact values are not here to read or copy. Between passes, call "
+    "reshard() on its FSDP module first; inside one, `skip` the layer. .dequantize() gives rounded values."
 )
 
 
@@ -45,6 +46,8 @@ class Hold:
 
 class Root(Protocol):
     current_pass: Any
+
+    def is_in_forward(self) -> bool: ...
 
     def measure_for(self, weight: "WeightState", like: Tensor) -> None: ...
 
@@ -77,10 +80,23 @@ class WeightState:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"aliases": None, "latest_alias": None, "hold": None}
 
-    def lies_on(self, mesh: DeviceMesh | None) -> None:
-        self.mesh = mesh
-        if self.history is not None:
-            self.history.mesh = mesh
+    def note_layout(self, weight: Tensor | None) -> None:
+        if isinstance(weight, DTensor):
+            self.mesh = weight.device_mesh
+            if self.history is not None:
+                self.history.mesh = self.mesh
+                self.history.is_split = tuple(not placement.is_replicate() for placement in weight.placements)
+
+    def _may_be_read(self, gathered: Tensor, stores: bool) -> bool:
+        """The model may compute with its rounded weight. Storing it unseen by autograd is making a copy."""
+        assert self.root is not None
+        if not self.root.is_in_forward():
+            return in_backward()
+        trains = self.root.current_pass and self.root.current_pass.trains and not in_autograd_function()
+        is_tracked = (
+            torch.is_grad_enabled() and gathered.requires_grad == self.sharded.parameter.requires_grad
+        )
+        return not (stores and trains) or is_tracked
 
     @property
     def period(self) -> Any:
@@ -137,7 +153,7 @@ class WeightState:
         with bookkeeping(gathered):
             scale = scale.clone(memory_format=torch.contiguous_format)
         shape = self.sharded.gathered_shape
-        guard = Guard(_ROUNDED, lambda: fsdp.forward_is_running(self.unit) or in_backward())
+        guard = Guard(_ROUNDED, self._may_be_read)
         return Float8Tensor(
             gathered.view(-1)[: shape.numel()].view(shape).view(E4M3), scale, tile, dtype, guard
         )
@@ -155,6 +171,8 @@ class WeightState:
                 own, parts = parts[0], [torch.empty_like(parts[0]) for _ in range(group.size())]
                 dist.all_gather(parts, own, group)
         gathered.data.view(-1).copy_(torch.cat(parts, self.sharded.shard_dim).view(-1))
+        if gathered.is_cuda:  # FSDP's own stream may read the new scale next.
+            torch.cuda.current_stream(gathered.device).synchronize()
         return self._receive(self.scale, gathered, dtype, out)
 
 

@@ -171,7 +171,7 @@ def test_any_number_of_bf16_gradients_sum_within_one_and_a_half_percent(count, a
 
 def across_ranks():
     model, counts = Classifier(8, 5), [[16, 2], [0, 0]]
-    model.by_hand = False
+    model.by_hand = True
     expected = whole_batch(copy.deepcopy(model), masked_batches(counts[0]) + masked_batches(counts[1], 1))
     for wrap in (fully_shard, DistributedDataParallel):
         actual = accumulated(

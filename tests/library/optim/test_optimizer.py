@@ -347,9 +347,9 @@ def _parameters_swapped_for_shards():
         torch.manual_seed(0)
         model = fp8dist.convert(nn.Linear(16, 8))
         optimizer = kind(model.parameters(), lr=0.01, fused=True)
+        assert not optimizer.state
         optimizer.state_dict()
         optimizer.param_groups[0]["params"] = list(fully_shard(model).parameters())
-        assert not optimizer.state
         for _ in range(2):
             model(torch.randn(4, 16)).square().sum().backward()
             optimizer.step()
@@ -362,3 +362,12 @@ def _parameters_swapped_for_shards():
 
 def test_the_state_follows_the_parameter_groups_as_pytorchs_does():
     run_on_ranks(2, _parameters_swapped_for_shards)
+
+
+def test_a_checkpoint_loads_in_place_before_the_first_step():
+    first, second = (fp8dist.AdamW(parameters(torch.float32)) for _ in range(2))
+    train(first, range(3))
+    for index, entry in second.state_dict()["state"].items():
+        for name, tensor in entry.items():
+            tensor.copy_(first.state_dict()["state"][index][name])
+    assert_identical(*(list(each.state.values()) for each in (first, second)))

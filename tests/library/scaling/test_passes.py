@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -71,24 +72,39 @@ def kept(model, x):
     return model(x)
 
 
+def kept_until_the_next(model, x):
+    model.kept = model(x)
+    return model(x)
+
+
+def with_saliency(model, x):
+    output = model(x := x.clone().requires_grad_())
+    torch.autograd.grad(output.sum(), x, retain_graph=True)
+    return output
+
+
 def zero_gradient(model, x):
     hidden = model[0](x)
     return model[1:](hidden.detach() + 0 * hidden)
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("call", [frozen, detached, without_grad, abandoned, kept, zero_gradient])
+@pytest.mark.parametrize(
+    "call",
+    [frozen, detached, without_grad, abandoned, kept, kept_until_the_next, with_saliency, zero_gradient],
+)
+@torch._functorch.config.patch(donated_buffer=False)
 def test_a_history_never_stands_still(call, compiles):
     plain = mlp()
     model, x = converted(plain, "delayed"), torch.randn(8, 32)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     if compiles:
         model[0].compile(backend="aot_eager")
-    for step in range(80):
-        output = model(x) if step < 2 else call(model, x := x * 1.03)
+    for step in range(60):
+        output = model(x) if step < 2 else call(model, x := x * 1.035)
         assert error(output, plain(x)) < 0.1, step
         output.sum().backward()
-        if compiles:
+        if compiles and call is detached:
             optimizer.step()
     assert error(model.requires_grad_()(x), plain(x)) < 0.1 or call is without_grad
 
@@ -98,6 +114,7 @@ def test_only_a_pass_that_reaches_the_weights_is_a_step(compiles):
     model, x = converted(mlp(), "delayed"), torch.ones(8, 32, requires_grad=True)
     call = torch.compile(model, backend="aot_eager") if compiles else model
     torch.autograd.grad(call(x * 1e20).sum(), x)
+    torch.optim.SGD(model.parameters()).step()  # A compiled pass is in flight until then.
     torch.autograd.grad(call(x * 2).sum(), list(model.parameters()))
     call(x * 4).sum().backward(inputs=list(model.parameters()))
     assert fp8dist.history_state_dict(model)["0.amax_history"][0, :3].tolist() == [4, 2, 0]
@@ -138,6 +155,26 @@ def ranks_take_other_branches():
         model(torch.full((2, 8), dist.get_rank() + 1.0), dist.get_rank()).backward()
     state = fp8dist.history_state_dict(model)
     assert [state[f"{i}.amax_history"][0, :4].tolist() for i in (0, 1)] == [[1, 1, 1, 0], [2, 2, 2, 0]]
+
+
+class Deep(nn.Sequential):
+    def forward(self, x, depth):
+        for layer in list(self)[:depth]:
+            x = checkpoint(layer, x, use_reentrant=True)
+        return x.sum() + 0 * sum(p.sum() for p in self.parameters())
+
+
+def replicas_run_other_layers():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replica", "shard"))
+    model = fully_shard(converted(Deep(*(nn.Linear(8, 8) for _ in range(3))), "delayed"), mesh=mesh)
+    for depths in ((0, 3), (2, 3), (3, 3)):
+        with Wire() as wire:
+            model(torch.randn(2, 8, requires_grad=True), depths[dist.get_rank()]).backward()
+        assert [call.dtype for call in wire.of("all_reduce")].count(torch.bfloat16) == 1
+
+
+def test_replicas_need_not_run_the_same_layers():
+    run_on_ranks(2, replicas_run_other_layers, timeout=120)
 
 
 def test_ranks_need_not_use_the_same_layers():

@@ -33,6 +33,7 @@ ROUTES = {
     "local view": lambda layer: local(layer.weight).t().unbind()[5].mul_(30),
     "state dict": lambda layer: layer.state_dict()["weight"].mul_(3),
     "local state dict": lambda layer: local(layer.state_dict()["weight"]).mul_(3),
+    "memory": lambda layer: torch.from_dlpack(local(layer.weight).detach()).mul_(3),
     "loading": lambda layer: layer.load_state_dict({k: v * 3 for k, v in layer.state_dict().items()}),
     "compiled": lambda layer: torch.compile(lambda w: w.mul_(3), backend="aot_eager")(layer.weight),
 }
@@ -89,7 +90,19 @@ def writes_before_backward():
     torch.testing.assert_close(*results)
 
 
+def a_collective_writes():
+    model, x = sharded(mlp()).eval(), torch.randn(8, 32)
+
+    def loss_fn(index):
+        if index:
+            dist.all_reduce(model[2].weight.detach().to_local())
+        return model(x).norm()
+
+    torch.testing.assert_close(fp8dist.accumulate_gradients(model, [0, 1], loss_fn, [0, 1]), model(x).norm())
+
+
 def all_writes():
+    a_collective_writes()
     writes_in_a_pass()
     writes_between_micro_batches()
     writes_before_backward()
@@ -180,16 +193,24 @@ def reading_a_gathered_weight():
             lambda: copy.deepcopy(weight),
             lambda: pickle.dumps(weight),
             lambda: weight.norm(),
+            lambda: torch.compile(lambda w: w * 1, backend="aot_eager")(weight),
         ):
-            with pytest.raises(RuntimeError, match=r"Call reshard\(\)"):
+            with pytest.raises(RuntimeError, match=r"call reshard\(\)"):
                 read()
+        assert torch.equal(torch.ones_like(weight), weight.new_full((48, 32), 1))
         assert torch.equal(weight.dequantize(), fp8dist.to_float8(mlp()[0].weight).dequantize())
         model.reshard()
         assert torch.equal(whole(model[0].weight), mlp()[0].weight)
 
-        model[2].register_forward_hook(lambda layer, *_: torch.zeros(32, 48).copy_(layer.weight))
-        with pytest.raises(RuntimeError, match="gathered in FP8"):
+    # The model's own computation may store the weight, but a copy inside a training pass may not.
+    model[2].register_forward_hook(lambda layer, _, output: output.clone().add_(layer.weight[:4, :32]))
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
             model(x)
+    model[2].register_forward_hook(lambda layer, *_: torch.zeros(32, 48).copy_(layer.weight.data))
+    for read in (lambda: model(x), lambda: model[0].weight * 1):
+        with pytest.raises(RuntimeError, match="gathered in FP8"):
+            read()
 
 
 def late_ties():

@@ -52,9 +52,11 @@ def test_a_rehearsal_trains_as_the_ordinary_run_does(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_tensor_parallel_rehearsal_of_fine_tuning_compiles_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("masks_documents", [True, False])
+def test_a_tensor_parallel_rehearsal_of_fine_tuning_compiles_once(tmp_path, monkeypatch, masks_documents):
     pairs = [{"prompt": "q" * (1 + n % 3), "completion": "abcdefghi"[: 1 + n % 9]} for n in range(40)]
     settings = SHORT | SHIPPED_SWITCHES | {"data__path": write_rows(tmp_path / "pairs.jsonl", pairs)}
+    settings["data__mask_documents"] = masks_documents
     train_all([tiny_config(tmp_path / "ordinary", **settings)])
     settings |= {
         "parallelism__tp": 2,
@@ -64,7 +66,7 @@ def test_a_tensor_parallel_rehearsal_of_fine_tuning_compiles_once(tmp_path, monk
     monkeypatch.setenv("TORCH_LOGS", "recompiles")
     printed = _rehearse(*tiny_arguments(tmp_path / "rehearsal", **settings), "--training.compile", "true")
     assert losses(tmp_path / "rehearsal") == pytest.approx(losses(tmp_path / "ordinary"), rel=0.005)
-    assert re.search(r"\| _flash_attention_backward \| 8 ", printed)
+    assert bool(re.search(r"\| _flash_attention_backward \| 8 ", printed)) == masks_documents
     assert "Recompiling" not in printed
 
 

@@ -3,7 +3,7 @@
 from .batches import Batches
 from .config import DataConfig, SourceConfig
 from .corpus import Corpus, prepare
-from .earlier import flag_for_earlier_tokens
+from .earlier import ways_to_earlier_tokens
 from .errors import DataError
 from .tokenizer import Tokenizer, load_tokenizer
 
@@ -14,7 +14,7 @@ __all__ = [
     "DataError",
     "SourceConfig",
     "Tokenizer",
-    "flag_for_earlier_tokens",
     "load_tokenizer",
     "prepare",
+    "ways_to_earlier_tokens",
 ]

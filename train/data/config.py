@@ -1,6 +1,6 @@
 """The [data] section of a config."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -13,6 +13,7 @@ _INHERITED = {
     "format",
     "exclude",
     "allow_nul",
+    "repeat_links",
     "token_bits",
     "document_end_id",
 } | _EXAMPLE_COLUMNS
@@ -37,19 +38,20 @@ class _Location(BaseModel):
     )
     messages_column: str | None = Field(
         default=None,
-        description="The column of conversations to fine-tune on. Default: messages, if no text.",
+        description="The column of conversations to fine-tune on. Default: messages.",
     )
     prompt_column: str | None = Field(
-        default=None, description="The column of prompts to fine-tune on. Default: prompt, if no text."
+        default=None, description="The column of prompts to fine-tune on. Default: prompt."
     )
     completion_column: str | None = Field(
-        default=None, description="The column of their completions. Default: completion, if no text."
+        default=None, description="The column of their completions. Default: completion."
     )
     format: Format | None = Field(default=None, description="The format of files whose suffix does not say.")
     exclude: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], description='Globs of the names of files and folders to leave out, such as ["*.log"].'
     )
     allow_nul: bool = Field(default=False, description="Read text files although they hold NUL bytes.")
+    repeat_links: bool = Field(default=False, description="Read a file once for each link that leads to it.")
     token_bits: int | None = Field(
         default=None,
         description="The width of an id in a flat .bin. Default: 16, or 32 for a vocabulary above 65,536.",
@@ -80,6 +82,11 @@ class _Location(BaseModel):
         if not (self.dataset or self.path) and self.dataset_split != "train":
             raise ValueError("dataset_split needs dataset, or the path of a saved one")
         return self
+
+    @property
+    def names_text_column(self) -> bool:
+        """The default does not choose between a row's text and its other readings."""
+        return "text_column" in self.model_fields_set or self.text_column != "text"
 
     def example_settings(self) -> dict[str, str]:
         """Those that name the columns of examples, if any are set."""
@@ -154,7 +161,7 @@ class DataConfig(_Location):
     @model_validator(mode="after")
     def _sources_inherit(self) -> Self:
         self.sources = [
-            source.model_copy(update=self.model_dump(include=_INHERITED - _own_settings(source)))
+            source.model_copy(update=self._given(_INHERITED - _own_settings(source)))
             for source in self.sources
         ]
         return self
@@ -162,17 +169,20 @@ class DataConfig(_Location):
     def training_sources(self) -> list[SourceConfig]:
         """Every source to train on, however it was written. Empty if none was named."""
         if self.path or self.dataset:
-            return [SourceConfig(**self.model_dump(include=set(_Location.model_fields)))]
+            return [SourceConfig(**self._given(set(_Location.model_fields)))]
         return self.sources
 
     def validation_source(self) -> SourceConfig | None:
         if self.validation_path:
-            settings = self.model_dump(include=_INHERITED)
+            settings = self._given(_INHERITED)
             settings["format"] = self.validation_format or self.format
             return SourceConfig(path=self.validation_path, **settings)
         if self.validation_split:
             return self.training_sources()[0].model_copy(update={"dataset_split": self.validation_split})
         return None
+
+    def _given(self, keys: set[str]) -> dict[str, Any]:
+        return self.model_dump(include=keys, exclude_unset=True)
 
 
 def _own_settings(source: SourceConfig) -> set[str]:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from .cache import cache_of
 from .config import DataConfig
 from .errors import DataError
+from .formats import FLAT_FORMATS
 from .overlap import refuse_shared_documents, refuse_shared_files, shared_share
 from .shards import TokenShards
 from .sources import Files, Source, find_source, standard_library
@@ -105,7 +108,8 @@ def prepare(config: DataConfig, model_vocab_size: int = 0) -> Corpus:
         raise DataError(f"Cannot prepare the data in {str(cache)!r} (data.cache_dir): {error}") from error
     _refuse_bytes_beside_ids([*shards, held_out_shards], tokenizer)
     if config.mask_documents:
-        _refuse_unknown_bounds(shards, tokenizer)
+        for source, opened in zip(training, shards, strict=True):
+            _refuse_unknown_bounds(source, opened, store)
     if held_out_shards and not config.allow_overlap:
         refuse_shared_documents(overlap, held_out_shards)
     return Corpus(shards, [source.weight for source in sources] or [1.0], held_out_shards, tokenizer, overlap)
@@ -123,13 +127,18 @@ def _refuse_bytes_beside_ids(sources: Sequence[TokenShards | None], tokenizer: T
         )
 
 
-def _refuse_unknown_bounds(sources: Sequence[TokenShards], tokenizer: Tokenizer) -> None:
-    for manifest in (shards.manifest for shards in sources):
-        if manifest.largest_token >= tokenizer.vocab_size and manifest.documents == manifest.files:
-            raise DataError(
-                f"data.mask_documents needs to know where documents end in {manifest.source}. "
-                "Set data.tokenizer or data.document_end_id."
-            )
+def _refuse_unknown_bounds(source: Source, shards: TokenShards, store: Store) -> None:
+    """Flat files in which the end id never occurs would be masked as one document each."""
+    if not isinstance(source, Files) or any(file.format not in FLAT_FORMATS for file in source.files):
+        return
+    manifest, last = shards.manifest, np.empty(1, np.int64)
+    shards.read_into(last, manifest.tokens - 1)
+    if len(shards.documents) <= len(source.files) and last[0] != (end_id := store.end_id(source)):
+        raise DataError(
+            f"data.mask_documents needs to know where documents end in {manifest.source}"
+            + (". Set data.tokenizer or" if end_id is None else f", and none ends with id {end_id}. Set")
+            + " data.document_end_id."
+        )
 
 
 def _refuse_idle_formats(sources: Sequence[Source | None]) -> None:

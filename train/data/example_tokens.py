@@ -88,7 +88,8 @@ class ExampleEncoder:
             # An answer under another name would be passed over.
             if role not in _ROLES and not any(q + role + q in template.source(tools) for q in "'\""):
                 raise row.error(f"unknown role {role!r}. Use one of {', '.join(_ROLES)}.")
-        text = template.render(messages, tools)
+        messages, text = template.render_whole(messages, tools)
+        conversation = conversation._replace(messages=messages)
         if counted and len(counted) == roles.count("assistant") and template.marks_answers(tools):
             return _Text(row, conversation, text, None)
         answers = template.answers(text, messages, tools)

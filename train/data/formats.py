@@ -18,7 +18,8 @@ Format = Literal[
     "npy",
 ]
 FORMATS: tuple[Format, ...] = get_args(Format)
-TOKEN_FORMATS = {"bin", "llm.c", "megatron", "npy"}
+FLAT_FORMATS = {"bin", "llm.c", "npy"}
+TOKEN_FORMATS = {*FLAT_FORMATS, "megatron"}
 COMPRESSIONS = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
 ARCHIVES = {".tar", ".tgz", ".zip"}
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -68,30 +68,36 @@ class Run(NamedTuple):
 
 
 def write_tables(
-    folder: Path, runs: Iterable[Run], source: str, vocabulary: Vocabulary, **fields: Any
+    folder: Path,
+    runs: Iterable[Run],
+    source: str,
+    vocabulary: Vocabulary,
+    keep: Callable[[np.ndarray], None] | None = None,
+    **fields: Any,
 ) -> Manifest:
-    """Takes in all `runs`, and returns their manifest, which the caller writes."""
+    """Takes in all `runs`, and returns their manifest, which the caller writes. `keep` gets the ids."""
     whole, tokens, documents, skipped, largest, largest_origin = hashlib.sha256(), 0, 0, 0, -1, ""
     blocks, keys = _Checksums(), _Checksums()
     with (folder / CHECKSUMS).open("wb") as block_file, (folder / DOCUMENTS).open("wb") as document_file:
 
         def record(ids: np.ndarray, block_ends: Sequence[int], document_ends: Sequence[int]) -> None:
             nonlocal documents
-            block_file.write(np.array([crc for _, _, crc in blocks.cut(ids, block_ends)], CHECKSUM).data)
+            whole.update((stored := np.ascontiguousarray(ids, vocabulary.dtype)).data)
+            if keep:
+                keep(stored)
+            block_file.write(np.array([crc for _, _, crc in blocks.cut(stored, block_ends)], CHECKSUM).data)
             # At one width, so that the keys of two sources can be compared.
-            found = keys.cut(ids.astype("<u4", copy=False), document_ends)
+            found = keys.cut(np.ascontiguousarray(ids, "<u4"), document_ends)
             rows = [(end, length % (1 << 32) << 32 | crc) for end, length, crc in found]
             document_file.write(np.array(rows, DOCUMENT).tobytes())
             documents += len(rows)
 
         for origin, ids, ends, skipped_rows in runs:
-            top, bottom = int(ids.max(initial=0)), int(ids.min(initial=0))
+            top, bottom = int(ids.max(initial=0)), int(ids.min(initial=0)) if ids.dtype.kind == "i" else 0
             if top >= vocabulary.size or bottom < 0:
                 raise vocabulary.refusal(origin, bottom or top)
             if len(ids) and top > largest:
                 largest, largest_origin = top, origin
-            ids = np.ascontiguousarray(ids, vocabulary.dtype)
-            whole.update(ids.data)
             record(ids, range(-tokens % TOKENS_PER_BLOCK, len(ids) + 1, TOKENS_PER_BLOCK), ends)
             tokens, skipped = tokens + len(ids), skipped + skipped_rows
         record(np.empty(0, vocabulary.dtype), [0], [0])

@@ -27,18 +27,18 @@ def list_files(config: SourceConfig, held_out: bool = False) -> list[DataFile]:
     if not os.path.lexists(location) and Path(f"{location}.idx").exists():
         location = Path(f"{location}.bin")  # Megatron names a pair by what its two names share.
     # Exclusion is also how a held-out glob is kept out of the training folder.
-    matches = set(_expand(Path(), location.parts, [] if held_out else config.exclude))
+    matches = set(_expand(Path(), location.parts, [] if held_out else config.exclude, config.repeat_links))
     if not matches:
         raise DataError(f"{name}: no such file or folder, and no file matches it as a glob.")
     folders = {path for path in matches if path.is_dir()}
     split = None if held_out and config.dataset_split == "train" else config.dataset_split
-    paths = (matches - folders) | set(_files_under(folders, config.exclude, split))
+    paths = (matches - folders) | set(_files_under(folders, config, split))
     paths = {_without_index(path) for path in paths}
     if not paths:
         raise DataError(f"{name} holds no data files.")
 
     files, unknown = [], []
-    for path in _each_once(paths):
+    for path in sorted(paths) if config.repeat_links else _each_once(paths):
         if kind := format_of(path, config.format):
             files.append(DataFile(path, kind))
         else:
@@ -70,7 +70,7 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def _expand(base: Path, parts: Sequence[str], exclude: list[str]) -> Iterator[Path]:
+def _expand(base: Path, parts: Sequence[str], exclude: list[str], repeats: bool) -> Iterator[Path]:
     """As `glob`, but a part that exists is no pattern, and `**` does not follow links in circles."""
     if not parts:
         yield base
@@ -79,11 +79,11 @@ def _expand(base: Path, parts: Sequence[str], exclude: list[str]) -> Iterator[Pa
     if os.path.lexists(base / part):  # A broken link too, so that it is reported and not passed over.
         children = [base / part]
     elif part == "**" and base.is_dir():
-        children, rest = list(_walk([base], exclude, lambda _: True)), rest or ["*"]
+        children, rest = list(_walk([base], exclude, repeats, lambda _: True)), rest or ["*"]
     else:
         children = _entries(base, exclude, part)
     for child in children:
-        yield from _expand(child, rest, exclude)
+        yield from _expand(child, rest, exclude, repeats)
 
 
 def _entries(folder: Path, exclude: list[str], pattern: str = "*") -> list[Path]:
@@ -94,20 +94,27 @@ def _entries(folder: Path, exclude: list[str], pattern: str = "*") -> list[Path]
     return [folder / name for name in names if not any(fnmatchcase(name, each) for each in exclude)]
 
 
-def _walk(roots: Iterable[Path], exclude: list[str], enters: Callable[[Path], bool]) -> Iterator[Path]:
-    """Each real folder once, under its own name where it has one: links wait until the end."""
+def _walk(
+    roots: Iterable[Path], exclude: list[str], repeats: bool, enters: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """Each real folder once, under its own name where it has one: links wait until the end.
+
+    With `repeats`, under each of its names, except those that lead in a circle.
+    """
     seen, waiting = set(), deque(sorted(roots, key=lambda root: (_links(root), root)))
     while waiting:
         folder = waiting.popleft()
-        if (real := folder.resolve()) not in seen:
+        real = folder.resolve()
+        if real not in seen or (repeats and real not in map(Path.resolve, folder.parents)):
             seen.add(real)
             yield folder
             for child in filter(Path.is_dir, _entries(folder, exclude) if enters(folder) else ()):
                 (waiting.append if child.is_symlink() else waiting.appendleft)(child)
 
 
-def _files_under(roots: Iterable[Path], exclude: list[str], split: str | None) -> Iterator[Path]:
-    for folder in _walk(roots, exclude, lambda folder: not is_saved_dataset(folder)):
+def _files_under(roots: Iterable[Path], config: SourceConfig, split: str | None) -> Iterator[Path]:
+    exclude = config.exclude
+    for folder in _walk(roots, exclude, config.repeat_links, lambda folder: not is_saved_dataset(folder)):
         if is_saved_dataset(folder):
             yield from _saved_files(folder, split)
             continue

@@ -1,5 +1,6 @@
 """Reads a file as a stream of rows, or as one long text, in bounded memory."""
 
+import ast
 import bz2
 import csv
 import gzip
@@ -11,7 +12,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from .errors import DataError
@@ -20,6 +21,7 @@ from .formats import DataFile
 PASSAGE_CHARACTERS = 1 << 16
 _BATCH_ROWS = 256
 _LONGEST_CELL = 1 << 26  # also what a quote that is never closed can take of memory
+_ONE_A_LINE = "Each line must be one whole object, as to_json(orient='records', lines=True) writes."
 
 Columns = Callable[[Sequence[str], str], list[str]]
 """Picks the columns to read from those present. Its second argument names the place, for an error."""
@@ -150,6 +152,38 @@ class MappedArrow:
             raise DataError(f"Cannot read {self._origin} as Arrow: {error}") from error
 
 
+def cell_as_list(value: Any) -> Any:
+    """A list that a text cell spells, as JSON or as pandas writes it. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def without_nulls(value: Any) -> Any:
+    """A table gives every object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(without_nulls, value)) if is_nested else value
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """As `without_nulls`, for a value of an Arrow type. `datasets` stores objects that vary as JSON."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict) and kind.num_fields:
+        return {
+            key: _as_written(each, kind.field(key).type) for key, each in value.items() if each is not None
+        }
+    if isinstance(value, list) and value and hasattr(kind, "value_type") and not isinstance(value[0], int):
+        return [_as_written(each, kind.value_type) for each in value]
+    return value
+
+
 def _without_nul(pieces: Iterable[str], origin: str) -> Iterator[str]:
     for piece in pieces:
         if "\0" in piece:
@@ -161,20 +195,27 @@ def _without_nul(pieces: Iterable[str], origin: str) -> Iterator[str]:
 
 
 def _read_json_lines(lines: Iterable[str], origin: str, columns: Columns) -> Iterator[Row]:
+    keys: Iterable[str] = ()
+    picked: list[str] = []
     for number, line in enumerate(lines, start=1):
         if line.isspace():
             continue
-        place = f"{origin}, line {number}"
+        position = f"line {number}"
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = (
                 f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             )
-            raise DataError(f"{place}: broken JSON ({cause}). Each line must be one whole object.") from error
+            raise DataError(f"{origin}, {position}: broken JSON ({cause}). {_ONE_A_LINE}") from error
         if not isinstance(row, dict):
-            raise DataError(f"{place}: expected a JSON object, found {type(row).__name__}.")
-        yield Row({name: row[name] for name in columns(list(row), place)}, origin, f"line {number}")
+            raise DataError(
+                f"{origin}, {position}: expected a JSON object, found {type(row).__name__}. {_ONE_A_LINE}"
+            )
+        if row:
+            if row.keys() != keys:
+                keys, picked = row.keys(), columns(list(row), f"{origin}, {position}")
+            yield Row({name: row[name] for name in picked}, origin, position)
 
 
 def _read_delimited(lines: Iterable[str], file: DataFile, columns: Columns) -> Iterator[Row]:
@@ -183,7 +224,7 @@ def _read_delimited(lines: Iterable[str], file: DataFile, columns: Columns) -> I
     reader = csv.reader(lines, strict=True, **_DIALECTS[file.format])
     header: list[str] = []
     picked: list[str] = []
-    line = 1
+    line, origin = 1, file.origin
     try:
         for cells in reader:
             position, line = f"line {line}", reader.line_num + 1
@@ -202,10 +243,16 @@ def _read_delimited(lines: Iterable[str], file: DataFile, columns: Columns) -> I
                     f"A cell that holds {reader.dialect.delimiter!r} or a line break must be quoted."
                 )
             else:
-                yield Row({name: cells[header.index(name)] for name in picked}, file.origin, position)
+                yield Row({name: cells[header.index(name)] for name in picked}, origin, position)
     except csv.Error as error:
         remedy = " If its quotes are plain text, set data.format to raw-tsv." if file.format == "tsv" else ""
         raise DataError(f"{file.origin}, line {line}: broken quoting ({error}).{remedy}") from error
+
+
+def _values(column: Any) -> list:
+    values, kind = column.to_pylist(), column.type
+    is_plain = not (kind.num_fields or hasattr(kind, "extension_name"))
+    return values if is_plain else [_as_written(value, kind) for value in values]
 
 
 def _read_columnar(stream: IO[bytes], file: DataFile, columns: Columns) -> Iterator[Row]:
@@ -220,7 +267,9 @@ def _read_columnar(stream: IO[bytes], file: DataFile, columns: Columns) -> Itera
             groups = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             picked = columns(groups.schema_arrow.names, file.origin)
             batches = groups.iter_batches(batch_size=_BATCH_ROWS, columns=picked, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            yield Row({name: row[name] for name in picked}, file.origin, f"row {number}")
-    except pyarrow.ArrowException as error:
+        origin = file.origin
+        rows = (row for batch in batches for row in zip(*(_values(batch[n]) for n in picked), strict=True))
+        for number, row in enumerate(rows, start=1):
+            yield Row(dict(zip(picked, row, strict=True)), origin, f"row {number}")
+    except (pyarrow.ArrowException, json.JSONDecodeError) as error:
         raise DataError(f"Cannot read {file.origin} as {file.format.title()}: {error}") from error

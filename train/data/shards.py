@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -37,21 +37,19 @@ def write_shards(
     folder: Path, runs: Iterable[Run], source: str, files: int | None, vocabulary: Vocabulary
 ) -> None:
     """Fills an empty folder with one stream of little-endian ids, cut into equal files."""
+    count = 0
 
-    def written() -> Iterator[Run]:
-        count = 0
-        for run in runs:
-            yield run
-            ids = run.ids.astype(vocabulary.dtype, copy=False)
-            while len(ids):
-                index, offset = divmod(count, TOKENS_PER_SHARD)
-                part, ids = np.split(ids, [TOKENS_PER_SHARD - offset])
-                with _shard_path(folder, index).open("ab") as shard:
-                    shard.write(part.data)
-                count += len(part)
+    def append(ids: np.ndarray) -> None:
+        nonlocal count
+        while len(ids):
+            index, offset = divmod(count, TOKENS_PER_SHARD)
+            part, ids = np.split(ids, [TOKENS_PER_SHARD - offset])
+            with _shard_path(folder, index).open("ab") as shard:
+                shard.write(part.data)
+            count += len(part)
 
     manifest = write_tables(
-        folder, written(), source, vocabulary, files=files, tokens_per_shard=TOKENS_PER_SHARD
+        folder, runs, source, vocabulary, append, files=files, tokens_per_shard=TOKENS_PER_SHARD
     )
     manifest.write(folder)
 

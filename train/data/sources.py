@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .config import SourceConfig
-from .documents import passages, pick_columns
+from .documents import passages, pick_columns, refuse_ids_as_text
 from .errors import DataError
 from .example_rows import example_columns, is_example, read_example
 from .formats import DataFile, format_of
 from .index import MANIFEST
 from .listing import is_saved_dataset, list_files
-from .readers import PlainText, Row, read_file
+from .readers import PlainText, Row, read_file, without_nulls
 
 
 def _columns(config: SourceConfig, present: Sequence[str], place: str) -> list[str]:
@@ -48,15 +48,16 @@ class Files:
     def size_in_bytes(self) -> int:
         return sum(file.path.stat().st_size for file in self.files)
 
-    def check(self) -> None:
+    def check(self, at_most: int | None = None) -> None:
         """Reads the start of every file, so that a wrong one does not wait for hours of tokenising."""
-        for file in self.files:
+        for file in self.files[:at_most]:
             if not (file.is_compressed and file.format in ("parquet", "arrow")):  # unpacked as a whole
                 with closing(self._read(file, lambda _: None)) as items:
                     item = next(items, None)
                     if isinstance(item, Row) and is_example(self.config, item):
                         read_example(item)
                     elif item:
+                        refuse_ids_as_text(item)
                         next(passages(item), None)
 
     def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
@@ -112,7 +113,7 @@ class HubDataset:
     def size_in_bytes(self) -> None:
         return None
 
-    def check(self) -> None:
+    def check(self, at_most: int | None = None) -> None:
         """A split has one schema, so its first row shows what is wrong."""
 
     def read(self, on_bytes_read: Callable[[int], object]) -> Iterator[Row | PlainText]:
@@ -122,7 +123,8 @@ class HubDataset:
             if rows.column_names is not None:  # images and audio are then never decoded
                 rows = rows.select_columns(columns(rows.column_names, self.name))
             for number, row in enumerate(rows, start=1):
-                fields = {name: row[name] for name in columns(list(row), f"{self.name}, row {number}")}
+                picked = columns(list(row), f"{self.name}, row {number}")
+                fields = {name: without_nulls(row[name]) for name in picked}
                 on_bytes_read(sum(len(value) for value in fields.values() if isinstance(value, str | list)))
                 yield Row(fields, self.name, f"row {number}")
         except DataError:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from .cache import cached, progress_bar
 from .documents import encode, holds_ids
@@ -20,7 +20,7 @@ from .readers import Row, explaining
 from .shards import TokenShards, read_manifest, shard_files, write_shards
 from .sources import Files, HubDataset, Source
 from .token_files import holds_plain_ids, spans
-from .tokenizer import Tokenizer, Vocabulary, digest
+from .tokenizer import ByteTokenizer, Tokenizer, Vocabulary, digest
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,11 @@ class Store:
             return self._index(source)
         return self._open_shards(self._tokenise(source), source)
 
+    def end_id(self, source: Files) -> int | None:
+        """What ends a document in files that do not say."""
+        given = source.config.document_end_id
+        return self.vocabulary.end_id if given is None else given
+
     def _tokenise(self, source: Files | HubDataset) -> Path:
         def fill(folder: Path, on_bytes_read: Callable[[int], object]) -> None:
             source.check()
@@ -62,6 +67,7 @@ class Store:
             write_shards(folder, runs, source.name, source.file_count(), vocabulary)
 
         rules, template = self.tokenizer.rules_digest, digest(self.tokenizer.chat_template)
+        source.check(at_most=1)  # Shards of a row's text must not settle how it is read from then on.
         folder = self._cached(source, "Tokenising", rules, fill)
         # Only reading a source shows whether the template matters to it.
         examples = read_manifest(folder).examples
@@ -72,7 +78,9 @@ class Store:
     def _index(self, source: Files) -> TokenShards:
         config, vocabulary = source.config, self.vocabulary
         bits = config.token_bits or (16 if vocabulary.dtype == "<u2" else 32)
-        end_id = vocabulary.end_id if config.document_end_id is None else config.document_end_id
+        end_id = self.end_id(source)
+        if bits == 8 and self.tokenizer.vocab_size > ByteTokenizer.vocab_size:
+            raise DataError(f"The ids of {self.tokenizer.name!r} do not fit 8 bits. Check data.token_bits.")
 
         def fill(folder: Path, on_bytes_read: Callable[[int], object]) -> None:
             for file in source.files:  # Every header first.
@@ -84,7 +92,7 @@ class Store:
                 known = vocabulary._replace(remedy=f" It was read as {bits}-bit ids: see data.token_bits.")
             else:
                 known = vocabulary
-            fields = {"files": len(source.files), "tokens_per_shard": None}
+            fields: dict[str, Any] = {"files": len(source.files), "tokens_per_shard": None}
             write_tables(folder, runs, source.name, known, **fields).write(folder)
 
         folder = self._cached(source, "Indexing", [bits, end_id, vocabulary.dtype, vocabulary.digest], fill)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .config import SourceConfig
-from .documents import ATTENTION_MASK, LABELS, pick_columns
+from .documents import ATTENTION_MASK, pick_columns
 from .errors import DataError
 from .example_rows import example_columns
 from .formats import DataFile
@@ -25,6 +25,7 @@ _HEADERS = {
     **{struct.pack("<2i", *key): "llm.c's header. Set data.format to llm.c" for key in _LLMC_DTYPES},
     b"\x93NUMPY": "NumPy's header. Rename it to end in .npy",
     _MEGATRON_MAGIC: "the header of Megatron's index. Give the .bin beside it",
+    b"LITPKDS": "the header of a packed dataset of lit-gpt. Save the ids with numpy.save",
     b"PK\x03\x04": "a zip archive's header, as torch.save writes. Save the ids with numpy.save",
 }
 
@@ -68,7 +69,7 @@ def holds_plain_ids(file: DataFile, config: SourceConfig) -> bool:
     if example_columns(config, table.names, file.origin):
         return False
     names = pick_columns(config.text_column, table.names, file.origin)
-    if names[0] == "text" or LABELS in names:
+    if names[0] == "text" or set(names[1:]) - {ATTENTION_MASK}:
         return False
     batch = next(table.batches(names), None)
     return batch is None or (
@@ -93,6 +94,8 @@ def _flat(file: DataFile, bits: int) -> Span:
     for magic, explanation in _HEADERS.items():
         if head.startswith(magic):
             raise DataError(f"{file.origin} starts not with tokens but with {explanation}.")
+    if bits > 8 and len(head) >= 1024 and min(head) >= ord("\t"):  # Every vocabulary has small ids.
+        raise DataError(f"{file.origin} holds text, and no ids. Name its format with data.format.")
     tokens, rest = divmod(file.path.stat().st_size, dtype.itemsize)
     if rest:
         raise DataError(f"{file.origin} is no whole number of {bits}-bit ids. Check data.token_bits.")

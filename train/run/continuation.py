@@ -5,7 +5,7 @@ import shlex
 import pydantic
 
 from ..config import Config, flatten
-from ..data import flag_for_earlier_tokens
+from ..data import ways_to_earlier_tokens
 from ..errors import UserError
 from .record import RunRecord
 from .watch import LossWatch
@@ -79,11 +79,8 @@ def check_resumes(config: Config, record: RunRecord, earlier: RunRecord, where: 
     check_same_model(config, earlier, where)
     changes = [text for key, text in record.changes_since(earlier).items() if key in _DATA_ORDER_KEYS]
     if changes and not config.run.allow_data_change:
-        is_other_data = record.data_fingerprint != earlier.data_fingerprint
-        flag = is_other_data and flag_for_earlier_tokens(config.data, earlier.data_fingerprint)
-        changes += [f"The tokens that it had are still in the cache. To resume on them, pass {flag}"] * bool(
-            flag
-        )
+        if record.data_fingerprint != earlier.data_fingerprint:
+            changes += ways_to_earlier_tokens(config.data, earlier.data_fingerprint)
         raise UserError(
             "\n  ".join(
                 [f"{where} holds a run on different data, so samples would be repeated or missed:", *changes]

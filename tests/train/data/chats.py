@@ -36,6 +36,7 @@ TEMPLATES = {
     "{% else %}<s>[{{ m.content }}]{% endif %}{% endfor %}",
     "plain words": "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}",
+    "closes twice": _with_headers("{{ m.content }}<|end|></s>"),
     "moves the system": "{% for m in messages[1:] %}{% if m.role == 'assistant' %}{{ m.content }}</s>"
     "{% else %}[{{ messages[0].content if loop.revindex < 3 }}{{ m.content }}]{% endif %}{% endfor %}",
 }

@@ -28,9 +28,13 @@ def as_it_was_left(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_run_that_read_a_link_twice_resumes_with_the_flag_that_its_refusal_names(capsys):
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_run_that_read_a_link_twice_resumes_with_the_flag_that_its_refusal_names(capsys, has_cache):
+    if not has_cache:
+        shutil.rmtree("cache")
     assert main(["train", "run.toml"]) == 2
-    flag = re.search("To resume on them, pass (.*)", capsys.readouterr().err)[1]
+    flag = re.findall("To resume .*, pass (.*)", capsys.readouterr().err)[-1]
+    assert ("repeat_links" in flag) != has_cache
     assert main(["train", "run.toml", *shlex.split(flag)]) == 0
     assert "Resumed from step 2" in Path("run/train.log").read_text()
     assert losses("run") == pytest.approx(EXPECTED["losses"], rel=1e-5)
@@ -70,6 +74,16 @@ def test_the_setting_that_a_refusal_names_gives_the_old_tokens(case, setting, va
         or json.dumps(value) in str(refusal.value)
     )
     corpus = prepare(DataConfig(cache_dir="cache", **SETTINGS[case], **{setting: value}))
+    assert corpus.fingerprint == EXPECTED["fingerprints"][case]
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [*((case, SETTINGS[case]) for case in ("links", "mixture")), ("links", {"path": "links/**/*.txt"})],
+)
+def test_repeated_links_give_the_old_tokens(case, settings):
+    Path("links/circle").symlink_to(".")
+    corpus = prepare(DataConfig(cache_dir="new", repeat_links=True, **settings))
     assert corpus.fingerprint == EXPECTED["fingerprints"][case]
 
 

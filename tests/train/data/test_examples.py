@@ -19,7 +19,7 @@ from fp8dist_train.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from .chats import TEMPLATES, as_transformers_labels, chat, make_tokenizer, some_chats, write_rows
 from .conftest import all_tokens
 
-CLOSERS = {"no header": "</s>", "plain words": "\n\n"}
+CLOSERS = {"no header": "</s>", "plain words": "\n\n", "closes twice": "<|end|></s>"}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 def encoded(pretrained, template="headers", **fields):
     """The ids, and the text of each stretch that counts."""
-    pretrained.chat_template = TEMPLATES[template]
+    pretrained.chat_template = TEMPLATES.get(template, template)
     ((example,),) = ExampleEncoder(HuggingFaceTokenizer("t", pretrained)).encode(
         [Row(fields, "'f'", "line 1")]
     )
@@ -44,6 +44,10 @@ def encoded(pretrained, template="headers", **fields):
     return example.ids.tolist(), [
         pretrained.decode([i for i, _ in run]) for counts, run in stretches if counts
     ]
+
+
+def calling(arguments):
+    return [*chat("q"), chat("q", "")[1] | {"tool_calls": [{"name": "f", "arguments": arguments}]}]
 
 
 def batches(corpus, seq_len=128, global_batch=1, **options):
@@ -78,7 +82,10 @@ def test_the_ids_are_those_of_transformers_and_only_answers_count(pretrained, te
     [
         ("trimming", chat("q", " a \n"), ["a<|end|>"]),
         ("headers", chat("q", " a "), [" a <|end|>"]),
-        ("headers", chat("q", ""), ["<|end|>"]),
+        ("headers", chat("q", " ", "r", None, "s", "a"), ["a<|end|>"]),
+        ("headers", chat("q", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), ["ab<|end|>"]),
+        ("drops reasoning", chat("q", "a", "r", "b"), ["a<|end|>", "b<|end|>"]),
+        ("headers", calling('{"x": 1}'), ['[{"name": "f", "arguments": {"x": 1}}]<|end|>']),
         ("headers", chat("q", "a<|end|>b", "r", "c"), ["a<|end|>b<|end|>", "c<|end|>"]),
         ("headers", chat("q", "a", "r", "b")[1:], ["a<|end|>", "b<|end|>"]),
         ("headers", [*chat("q", "a"), chat("q", "b")[1]], ["a<|end|>", "b<|end|>"]),
@@ -108,6 +115,70 @@ def test_tools_reach_the_template(pretrained):
     ids, counted = encoded(pretrained, messages=chat("q", "a"), tools='[{"name": "f"}]')
     assert ids == pretrained.apply_chat_template(chat("q", "a"), tools=[{"name": "f"}], return_dict=False)
     assert counted == ["a<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "what"),
+    [
+        ("trimming", {"messages": calling({})}, "the tool calls"),
+        (
+            "trimming",
+            {"messages": chat("q", "a"), "tools": [{"function": {"name": "look"}}]},
+            "the tool 'look'",
+        ),
+        (
+            TEMPLATES["trimming"].replace("in messages", "in messages if m.role != 'system'"),
+            {"messages": chat("q", "a"), "system": "Be rude."},
+            "message 1",
+        ),
+    ],
+)
+def test_what_a_template_drops_is_refused(pretrained, template, fields, what):
+    with pytest.raises(DataError, match=f"line 1: the chat template leaves out {what}"):
+        encoded(pretrained, template, **fields)
+
+
+def test_an_answer_that_begins_like_the_generation_prompt_counts_whole():
+    pretrained = make_tokenizer()
+    pretrained.add_tokens(["<think>"])
+    assert encoded(pretrained, "drops reasoning", messages=chat("q", "<table>"))[1] == ["<table><|end|>"]
+
+
+def test_the_last_turn_may_end_with_a_shorter_token(pretrained):
+    template = TEMPLATES["drops reasoning"].replace(
+        "<|end|>\n", "{{ '</s>' if loop.last and m.role == 'assistant' else '<|end|>' }}"
+    )
+    assert encoded(pretrained, template, messages=chat("q", "a", "r", "b"))[1] == ["a<|end|>", "b</s>"]
+
+
+def test_a_system_column_opens_the_conversation(pretrained):
+    messages = [{"role": "system", "content": "Be rude."}, *chat("q", "a")]
+    expected = (
+        pretrained.apply_chat_template(messages, chat_template=TEMPLATES["headers"], return_dict=False),
+        ["a<|end|>"],
+    )
+    assert encoded(pretrained, messages=messages[1:], system="Be rude.") == expected
+    assert encoded(pretrained, messages=messages, system="Be rude.") == expected
+
+
+@pytest.mark.parametrize("mixed_types", [None, "use_json"])
+def test_tables_give_tool_calls_as_they_were_written(tmp_path, prepared, folder, mixed_types):
+    rows = [{"messages": calling(arguments)} for arguments in ({"x": 1}, {"y": "b"})]
+    clean = prepared(write_rows(tmp_path / "clean.jsonl", rows), tokenizer=folder)
+    table = datasets.Dataset.from_list(rows, on_mixed_types=mixed_types)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for name in ("a.parquet", "saved"):
+        assert prepared(tmp_path / name, tokenizer=folder).fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_cells_that_spell_messages_are_not_taken_for_text(tmp_path, prepared, folder, spell):
+    messages = chat("q", "it's")
+    clean = prepared(write_rows(tmp_path / "clean.jsonl", [{"messages": messages}]), tokenizer=folder)
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "completion"], [spell(messages[:1]), spell(messages[1:])]])
+    assert prepared(tmp_path / "a.csv", tokenizer=folder).fingerprint == clean.fingerprint
 
 
 def test_answers_that_cannot_be_located_are_refused(pretrained):
@@ -159,12 +230,14 @@ def test_every_format_gives_the_same_examples(tmp_path, prepared, folder):
     assert prepared(clean.training[0].folder, tokenizer=folder).fingerprint == clean.fingerprint
 
 
-def test_text_wins_unless_a_setting_names_the_columns(tmp_path, prepared):
-    path = write_rows(
-        tmp_path / "a.jsonl", [{"text": "t", "question": "q", "completion": "c", "messages": []}]
-    )
-    assert all_tokens(prepared(path).training[0]) == [*b"t", 256]
-    assert all_tokens(prepared(path, prompt_column="question").training[0]) == [*b"qc", 256]
+def test_a_setting_chooses_between_text_and_examples(tmp_path, prepared):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "t", "prompt": "q", "completion": "c"}])
+    assert all_tokens(prepared(path, text_column="text").training[0]) == [*b"t", 256]
+    assert all_tokens(prepared(sources=[{"path": path}], text_column="text").training[0]) == [*b"t", 256]
+    assert all_tokens(prepared(path, prompt_column="prompt").training[0]) == [*b"qc", 256]
+    for settings_ in ({"path": path}, {"sources": [{"path": path}]}):  # although its text is in the cache
+        with pytest.raises(DataError, match="Choose one"):
+            prepared(**settings_)
 
 
 def test_what_counts_and_the_template_are_part_of_the_data(tmp_path, prepared):
@@ -189,6 +262,11 @@ def test_what_counts_and_the_template_are_part_of_the_data(tmp_path, prepared):
         ([{"messages": [{"role": "Assistant", "content": "a"}]}], "unknown role 'Assistant'"),
         ([{"messages": chat("q", 4)}], "message 2 needs .* 'content': 'int'"),
         ([{"messages": chat("q", "\ud83d")}], "surrogate"),
+        ([{"messages": chat([{"type": "image"}], "a")}], "message 1 has a part that is not text"),
+        ([{"messages": calling("{x")}], "arguments are not JSON"),
+        ([{"text": "t", "messages": chat("q", "a")}], "--data.text_column text, or --data.messages_column"),
+        ([{"text": "t", "input_ids": [1]}], "--data.text_column text, or --data.text_column input_ids"),
+        ([{"input_ids": [1, 2], "completion_mask": [0, 1]}], "'completion_mask' leaves tokens out"),
         ([{"messages": "hello"}], "not a list in JSON"),
         ([{"messages": chat("q")}], "No row .* to train on"),
         ([{"prompt": "q", "completion": 0}], "not str and int"),

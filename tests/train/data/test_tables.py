@@ -3,7 +3,6 @@
 import gzip
 
 import datasets
-import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pytest
@@ -64,7 +63,7 @@ def test_quotes_as_plain_text(prepared, tmp_path):
         ("a.csv", b'text\none\n"two\nthree\n', "line 3: broken quoting"),
         ("a.csv", b"id;text\n1;one\n", r"semicolon-csv.*no column 'text', only \['id;text'\]"),
         ("a.csv", b"text,text\n1,2\n", "two columns"),
-        ("a.csv", pd.DataFrame({"input_ids": [[1, 2]]}).to_csv().encode(), "not a flat list"),
+        ("a.csv", b"input_ids\n[1 2 ... 8 9]\n", "not a flat list"),
         ("a.csv", "text\none\n".encode("utf-16-le"), "UTF-16"),
         ("a.txt", "Привет, мир".encode("utf-16-be"), "UTF-16"),
         ("a.jsonl.gz", gzip.compress('{"text": "a"}\n'.encode("utf-16-le")), "UTF-16"),

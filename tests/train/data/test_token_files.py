@@ -139,9 +139,9 @@ def test_null_rows_that_keep_their_room_are_left_out(tmp_path):
     assert shards.manifest.skipped_rows == 1
 
 
-def test_text_wins_over_ids_unless_they_are_asked_for(tmp_path):
+def test_a_setting_chooses_between_text_and_ids(tmp_path):
     write_arrow(tmp_path / "a.arrow", pa.table({"text": ["hi"], "input_ids": [[1, 2]]}))
-    assert all_tokens(opened(tmp_path / "a.arrow")) == [*b"hi", 256]
+    assert all_tokens(opened(tmp_path / "a.arrow", text_column="text")) == [*b"hi", 256]
     assert all_tokens(opened(tmp_path / "a.arrow", text_column="input_ids")) == [1, 2]
 
 
@@ -212,3 +212,31 @@ def test_a_run_trains_on_foreign_ids_and_exports_no_wrong_tokenizer(tmp_path):
     assert losses(tmp_path / "run") == pytest.approx([np.log(300)], rel=0.05)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     assert not list(tmp_path.glob("out/tokenizer*"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"Plain text.\n" * 100, "holds text"), (b"LITPKDS" + bytes(range(93)), "lit-gpt")],
+)
+def test_other_things_called_bin_are_refused(tmp_path, content, message):
+    (tmp_path / "a.bin").write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        prepare(DataConfig(path=str(tmp_path / "a.bin"), cache_dir=str(tmp_path / "cache")), 50304)
+
+
+def test_masking_needs_an_end_id_that_occurs(tmp_path, prepared):
+    np.array([5, 6, 9, 7, 9], "<u2").tofile(tmp_path / "a.bin")
+    with pytest.raises(DataError, match=r"none ends with id 256\. Set data\.document_end_id"):
+        prepared(tmp_path / "a.bin", mask_documents=True)
+    assert (
+        prepared(tmp_path / "a.bin", mask_documents=True, document_end_id=9).training[0].manifest.documents
+        == 2
+    )
+
+
+def test_ids_in_a_csv_file_are_never_read_as_text(tmp_path, prepared):
+    for column in ("input_ids", "tokens"):
+        (tmp_path / f"{column}.csv").write_text(f'{column}\n"[5, 6, 7, 8]"\n""\n[9]\n')
+    assert all_tokens(prepared(tmp_path / "input_ids.csv").training[0]) == [5, 6, 7, 8, 9]
+    with pytest.raises(DataError, match="Rename it to input_ids"):
+        prepared(tmp_path / "tokens.csv", text_column="tokens")

@@ -96,6 +96,11 @@ def backward_reaches_weights() -> bool:
     return False
 
 
+def backward_ends_pass() -> bool:
+    """False for the first half of a backward pass that is split, as by a zero-bubble schedule."""
+    return backward_reaches_weights() or not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.internals import backward_reaches_weights, in_backward
+from .._torch.internals import backward_ends_pass, in_backward
 from ..cast.opaque import own_kernels
 from ..cast.operands import Casts, Quantized, Source, Target
 from ..cast.quantize import casts_of, quantize
@@ -55,7 +55,7 @@ class Caster(NamedTuple):
         """The output gradient for the input's gradient, and transposed for the weight's."""
         is_cast = isinstance(source, Quantized)
         is_training = isinstance(self.history, AmaxHistory) and self.use == "training"
-        if is_training and (self.flight or not is_cast) and backward_reaches_weights():
+        if is_training and (self.flight or not is_cast) and backward_ends_pass():
             self.history.passes.land(self.flight)  # type: ignore[union-attr]
         if is_cast:
             return casts_of(source, straight, flipped and flipped._replace(from_straight=False))

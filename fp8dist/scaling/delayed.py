@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from .._torch.internals import (
+    backward_ends_pass,
     backward_reaches_weights,
     bookkeeping,
     has_no_data,
@@ -71,7 +72,7 @@ def compiled_delayed_casts(
         return casts_of(source, straight, flipped)
     use = "replayed" if use == "evaluating" and in_autograd_function() else use
     casts = delayed_casts(source, history, row, straight, flipped, use, is_compiled=True)
-    if row != INPUT and backward_reaches_weights():
+    if row != INPUT and backward_ends_pass():
         history.passes.land(None)
     # The graph may write over what it is given.
     straight_cast, flipped_cast = (cast and cast._replace(scale=cast.scale.clone()) for cast in casts[:2])

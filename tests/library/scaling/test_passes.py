@@ -114,7 +114,6 @@ def test_only_a_pass_that_reaches_the_weights_is_a_step(compiles):
     model, x = converted(mlp(), "delayed"), torch.ones(8, 32, requires_grad=True)
     call = torch.compile(model, backend="aot_eager") if compiles else model
     torch.autograd.grad(call(x * 1e20).sum(), x)
-    torch.optim.SGD(model.parameters()).step()  # A compiled pass is in flight until then.
     torch.autograd.grad(call(x * 2).sum(), list(model.parameters()))
     call(x * 4).sum().backward(inputs=list(model.parameters()))
     assert fp8dist.history_state_dict(model)["0.amax_history"][0, :3].tolist() == [4, 2, 0]

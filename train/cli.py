@@ -13,17 +13,17 @@ from typing import Any, NoReturn
 import torch
 
 from . import session
-from .config import Config, load_config, settings, shipped_configs
+from .config import Config, load_config, settings
+from .config_files import shipped_configs
 from .data import DataError
 from .errors import RunFailed, UserError
 from .hub.export import export
 from .hub.resolve import resolve
 from .plan.dry_run import report
 from .report.comparison import comparison_table, read_runs
-from .report.console import logging_to, printable
+from .report.console import printable
 from .report.plot import plot
 from .run.environment import fp8dist_version
-from .run.feed import open_feed
 from .run.retry import Diverged
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
@@ -61,11 +61,7 @@ def _train(options: argparse.Namespace) -> None:
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    config: Config = resolve(options.config)
-    with logging_to(None, rank=0):
-        feed = open_feed(config)
-    print(feed.summary(config.training.steps))
-    print(f"The data is ready. Its fingerprint is {feed.corpus.fingerprint}.")
+    print(printable(session.prepare(options.config)))
 
 
 def _plan(options: argparse.Namespace) -> None:
@@ -113,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(plan)
 
     export = add("export", _export, "Write a run's weights and tokenizer as a Hugging Face folder.")
-    export.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="Or the folder of one checkpoint.")
     export.add_argument("out_dir", type=Path, metavar="OUT_DIR")
     export.add_argument("--step", type=_positive, help="Default: the latest checkpoint.")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], help="Default: as trained.")

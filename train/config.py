@@ -2,8 +2,7 @@
 
 import dataclasses
 import difflib
-import os
-import tomllib
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 import fp8dist
 
 from .architecture import Architecture
+from .config_files import ConfigFile, merged, read_with_bases
 from .data import DataConfig
 from .errors import UserError
 from .model import ActivationCheckpointing
@@ -35,6 +35,8 @@ class Section(pydantic.BaseModel):
     def _true_is_not_one(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("this setting does not take true or false")
+        if isinstance(value, str) and "\0" in value:
+            raise ValueError("this setting does not take a NUL character")
         return value
 
 
@@ -210,8 +212,14 @@ class ProfileConfig(Section):
 class Given:
     """The dotted keys that were set, by where. Two configs with the same values are equal all the same."""
 
-    in_files: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    in_files: tuple[frozenset[str], ...] = dataclasses.field(default=(), compare=False)
+    """A base comes before the file that extends it."""
     as_overrides: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+    def precedence(self, key: str) -> int:
+        """0 for a default. It is higher in a file than in its base, and highest for an override."""
+        places = enumerate((*self.in_files, self.as_overrides), 1)
+        return max((number for number, keys in places if key in keys), default=0)
 
 
 class Config(Section):
@@ -238,13 +246,6 @@ class Config(Section):
         interval = self.metrics.health_interval if self.float8.enabled else 0
         # The first step too: if a sample does not fit in memory, that shows at once.
         return interval > 0 and (step == 1 or step % interval == 0)
-
-
-def shipped_configs() -> dict[str, Path]:
-    """By name. A wheel has them inside the package, and a checkout beside it."""
-    package = Path(__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def settings() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -274,8 +275,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """`source` is a TOML file or the name of a shipped config. `overrides` has dotted keys."""
-    tree = _read_extended(source)
-    given = Given(frozenset(flatten(tree)), frozenset(flatten(overrides or {})))
+    files = read_with_bases(source)
+    tree = functools.reduce(merged, (file.tree for file in files))
+    given = Given(tuple(frozenset(flatten(file.tree)) for file in files), frozenset(flatten(overrides or {})))
+    if len(files) > 1 and "run.dir" not in given.in_files[-1] and isinstance(tree.get("run", {}), dict):
+        tree = merged(tree, {"run": {"dir": _dir_beside_bases(files)}})
     for key, value in (overrides or {}).items():
         *sections, name = key.split(".")
         table = tree
@@ -293,47 +297,18 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     return config
 
 
-def _read_extended(source: str | Path) -> dict[str, Any]:
-    """The settings of `source`, over those of the configs that it extends."""
-    path, tree = _read(source, folder=Path())
-    chain, has_own_dir = [path], "run.dir" in flatten(tree)
-    while (base_name := tree.pop("extends", None)) is not None:
-        if not isinstance(base_name, str) or not base_name:
-            raise UserError(f"{path}: extends takes the name of one config, not {base_name!r}")
-        try:
-            path, base = _read(base_name, folder=path.resolve().parent)
-        except UserError as error:
-            raise UserError(f"{path} extends {base_name}. {error}") from None
-        if any(path.samefile(earlier) for earlier in chain):
-            raise UserError(f"Configs extend each other in a circle: {' -> '.join(map(str, [*chain, path]))}")
-        chain.append(path)
-        tree = _merged(base, tree)
-    # In the folder of its base, an experiment would resume that run and prune its checkpoints.
-    if len(chain) > 1 and not has_own_dir and isinstance(run := tree.setdefault("run", {}), dict):
-        run["dir"] = str(Path(str(run.get("dir", RunConfig().dir))).parent / chain[0].stem)
-    return tree
-
-
-def _read(source: str | Path, folder: Path) -> tuple[Path, dict[str, Any]]:
-    shipped, path = shipped_configs(), folder / os.path.expanduser(source)
-    if not os.path.isfile(path):
-        path = shipped.get(str(source), path)
-    try:
-        return path, tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the config {path}: {error.strerror}. "
-            f"Give a TOML file, or the name of a shipped config: {', '.join(shipped)}."
-        ) from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
-
-
-def _merged(base: Any, changes: Any) -> Any:
-    """Tables merge key by key. Any other value, a list too, is replaced whole."""
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        return changes
-    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+def _dir_beside_bases(files: list[ConfigFile]) -> str:
+    """In the folder of a base, an experiment would resume that run and prune its checkpoints."""
+    folders: list[Path] = []
+    for file in files:
+        if (own := flatten(file.tree).get("run.dir")) or not folders:
+            folder = Path(str(own or RunConfig().dir))
+        else:
+            folder = folders[-1].parent / file.path.stem
+            while folder in folders:
+                folder = folder.with_name(f"{folder.name}-extended")
+        folders.append(folder)
+    return str(folders[-1])
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

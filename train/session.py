@@ -27,7 +27,7 @@ from .report.json_lines import StepLog, read_rows
 from .report.reporter import Reporter
 from .run.build import build_model, compute_dtype, distribute, optimizer_for
 from .run.capacity import check_fits
-from .run.continuation import check_resumes, check_same_model
+from .run.continuation import Progress, check_resumes, check_same_model
 from .run.directory import RunDirectory
 from .run.environment import hardware, versions
 from .run.feed import open_feed
@@ -53,6 +53,19 @@ def train(config: Config) -> None:
             )
 
 
+def prepare(config: Config) -> str:
+    """Does the work on the data that `train` would, and says what the run will make of it."""
+    config = resolve(config)
+    source = find_source(config)
+    with logging_to(None, rank=0):
+        feed = open_feed(config)
+    fingerprint = feed.corpus.fingerprint
+    record = RunRecord(id="", config=config.model_dump(mode="json"), data_fingerprint=fingerprint)
+    progress = source.progress_of(record) if source else Progress()
+    summary = feed.summary(progress.batches_by(config.training.steps))
+    return f"{summary}\nThe data is ready. Its fingerprint is {fingerprint}."
+
+
 @contextmanager
 def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
     """A trainer that is ready to go, and the step that it resumed from."""
@@ -70,11 +83,12 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
             _check_kernels(device)
         model = build_model(config)
         run = RunDirectory(config.run.dir)
+        run.check_writable()
 
         # These may take hours, so they come before the process group and its time-outs.
         feed = open_feed(config, layout.dp_rank(rank), layout.dp)
         corpus, batches, validation = feed
-        description = Description(config, corpus.known_tokenizer, source.description if source else None)
+        description = Description(config, corpus.known_tokenizer, source)
         pretrained_digest = source.record.pretrained_digest if source else ""
         if config.model.init_from and not source:
             pretrained_digest = weights_digest(config.model.init_from)
@@ -107,9 +121,9 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
         checkpoints = Checkpoints(config, job, state, record)
         progress = checkpoints.resume(source.start if source else None)
         step = checkpoints.saved_step
-        logger.info("%s", feed.summary(progress.batch_of(config.training.steps) + 1))
+        logger.info("%s", feed.summary(progress.batches_by(config.training.steps)))
         if step:
-            verb = f"Started from {config.run.start_from} at" if checkpoints.start else "Resumed from"
+            verb = f"Started from {config.run.start_from} at" if checkpoints.start_step else "Resumed from"
             changes = record.changes_since(source.record).values() if source else ()
             logger.info("%s", "\n  ".join([f"{verb} step {step}", *changes]))
         elif config.model.init_from:
@@ -121,7 +135,7 @@ def open_run(config: Config) -> Iterator[tuple[Trainer, int]]:
 
         def start_reporting() -> None:
             nonlocal reporter
-            if checkpoints.start or not step:
+            if checkpoints.start_step or not step:
                 _set_logs_aside(run, step)
             run.describe(record, description.write)
             reporter = stack.enter_context(

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,8 @@ from hypothesis import strategies as st
 from fp8dist_train import config as configuration
 from fp8dist_train import session
 from fp8dist_train.cli import main
-from fp8dist_train.config import load_config, shipped_configs
+from fp8dist_train.config import load_config
+from fp8dist_train.config_files import shipped_configs
 from fp8dist_train.errors import UserError
 from fp8dist_train.hub.resolve import resolve
 from fp8dist_train.run.build import build_model
@@ -58,6 +60,27 @@ def test_an_extending_config_has_a_run_folder_of_its_own(tmp_path):
     assert load_config(path, {"run.dir": "given"}).run.dir == "given"
     path.write_text("extends = 'debug'\nrun.dir = 'runs/debug'")
     assert load_config(path) == load_config("debug")
+
+
+def test_a_config_named_like_its_base_does_not_take_its_folder(tmp_path):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "base.toml").write_text("extends = 'debug'")
+    for name in ("base", "debug"):
+        (tmp_path / "sweep" / f"{name}.toml").write_text("extends = '../base.toml'")
+        assert load_config(tmp_path / "sweep" / f"{name}.toml").run.dir == f"runs/{name}-extended"
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"), [("file/run", "is not a folder"), ("new/run", "cannot write in")]
+)
+def test_a_run_folder_that_cannot_be_written_is_refused_before_the_data_is_read(
+    folder, message, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)  # Permissions do not bind root.
+    assert main(["train", *tiny_arguments(tmp_path / folder)]) == 2
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
 
 
 def test_overrides_take_the_type_of_their_setting(monkeypatch):
@@ -115,6 +138,7 @@ def test_bad_settings_are_refused_before_any_work(arguments, message, tmp_path, 
         (b"extends = 'lama-8b'", "bad.toml extends lama-8b. Cannot read.*llama-8b"),
         (b"extends = ['debug']", "the name of one config"),
         (b"extends = 'debug'\nrun = 3", "run: Input should be"),
+        (rb'run.dir = "a\u0000"', "run.dir: .*NUL"),
         (b"[run]\nextends = 'debug'", "before its first"),
         (b"[optimizer]\nlr = -1\nbeta1 = 2", "optimizer.lr.*\n.*optimizer.beta1"),
     ],

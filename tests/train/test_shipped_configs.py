@@ -3,7 +3,8 @@
 import pytest
 from torch._dynamo.utils import counters
 
-from fp8dist_train.config import flatten, load_config, shipped_configs
+from fp8dist_train.config import flatten, load_config
+from fp8dist_train.config_files import shipped_configs
 from fp8dist_train.session import train
 from tests.ranks import run_on_ranks
 

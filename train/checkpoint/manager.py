@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,18 +24,17 @@ from ..run.retry import Fallback
 from ..shards import LocalShard, local_shard
 from .state import TrainingState
 from .storage import (
+    GOOD,
     Checkpoint,
     DamagedCheckpoint,
     Header,
     checkpoint_name,
+    is_good,
     list_checkpoints,
     write_checkpoint,
 )
 
 logger = logging.getLogger(__name__)
-
-_GOOD = "good"
-"""An empty file in each checkpoint whose weights were seen to be sound."""
 
 
 class Checkpoints:
@@ -48,8 +48,8 @@ class Checkpoints:
         """The step from which the same command would go on."""
         self.failure = ""
         self._resumed_step = 0
-        self.start: Fallback | None = None
-        """The checkpoint of `run.start_from`, if this job began with it."""
+        self.start_step = 0
+        """The step of `run.start_from`, if this job began with it."""
         self._awaits_approval: int | None = None
         # Ranks finish writing at different times, so the background thread gets longer than a step does.
         self._writers = Team(4 * job.timeout)
@@ -78,7 +78,7 @@ class Checkpoints:
             )
         if start and not self.saved_step:
             progress = self._load(lambda: start, is_new_run=True)
-            self.saved_step, self.start = start.step, _as_fallback(start)
+            self.saved_step = self.start_step = start.step
         self._resumed_step = self.saved_step
         team.first(lambda: self._tidy(list(damaged)))
         return progress
@@ -101,7 +101,7 @@ class Checkpoints:
                 name for name in template if name in checkpoint.tensors or not self.state.is_optional(name)
             )
             checkpoint.load_into({name: local_shard(template[name]) for name in names})
-            return checkpoint.progress.continued(checkpoint.step, checkpoint.run, self.record, is_new_run)
+            return checkpoint.progress_of(self.record, is_new_run)
 
         progress = self.job.team.each(load)[0]
         self.state.restore(template)
@@ -133,31 +133,37 @@ class Checkpoints:
 
         def rename() -> int:
             for step, path in list_checkpoints(self.folder).items():
-                if step >= first_step and step > self._resumed_step and not (path / _GOOD).exists():
+                if step >= first_step and step > self._resumed_step and not is_good(path):
                     aside = path.rename(path.with_suffix(f".diverged-{self.job.id}"))
                     logger.warning("The checkpoint of step %d is of no use, and is now %s", step, aside)
-            return max(list_checkpoints(self.folder), default=self.start.step if self.start else 0)
+            return max(list_checkpoints(self.folder), default=self.start_step)
 
         self.saved_step = self.job.team.first(rename)
 
-    def fallback(self) -> Fallback | None:
-        """The checkpoint to go back to after trouble."""
+    def fallback(self, first_suspect: int | None = None) -> Fallback | None:
+        """The one to go back to after trouble. From step `first_suspect` on, only a good one will do."""
 
         def find() -> Fallback | None:
-            path = self._safest()
-            if self.start and not (path and (path / _GOOD).exists()):
-                return self.start
-            return _as_fallback(Checkpoint(path)) if path else None
+            own = self._safest()
+            start = Path(self.config.run.start_from).expanduser() if self.config.run.start_from else None
+            for path in filter(None, [own] if own and is_good(own) else [start, own]):
+                with suppress(DamagedCheckpoint, OSError):  # That of run.start_from may be gone by now.
+                    checkpoint = Checkpoint(path)
+                    if first_suspect is None or checkpoint.step < first_suspect or is_good(path):
+                        return Fallback(path, checkpoint.step, checkpoint.run.config["optimizer"]["lr"])
+            return None
 
         self.wait()
         return self.job.team.first(find)
 
+    def describe_resume(self) -> str:
+        step = self.saved_step
+        return f"The same command resumes from step {step}." if step else "There is no checkpoint to resume."
+
     def _safest(self) -> Path | None:
         """The last that is known to be good. If none is, the oldest is the likeliest."""
         paths = list(list_checkpoints(self.folder).values())
-        return next(
-            (path for path in reversed(paths) if (path / _GOOD).exists()), paths[0] if paths else None
-        )
+        return next(filter(is_good, reversed(paths)), paths[0] if paths else None)
 
     def wait(self) -> None:
         if self._thread:
@@ -223,7 +229,7 @@ class Checkpoints:
         if step != self.saved_step:
             return
         try:
-            (self.folder / checkpoint_name(step) / _GOOD).touch(exist_ok=False)
+            (self.folder / checkpoint_name(step) / GOOD).touch(exist_ok=False)
         except FileExistsError:
             return
         except OSError as error:
@@ -240,7 +246,3 @@ class Checkpoints:
                 shutil.rmtree(path.rename(self._draft(path.name)))
             except OSError as error:
                 logger.warning("Could not remove %s: %s", path, error)
-
-
-def _as_fallback(checkpoint: Checkpoint) -> Fallback:
-    return Fallback(checkpoint.folder, checkpoint.step, checkpoint.run.config["optimizer"]["lr"])

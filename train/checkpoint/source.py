@@ -8,6 +8,7 @@ import pydantic
 
 from ..config import Config
 from ..errors import UserError
+from ..run.continuation import Progress
 from ..run.directory import DESCRIPTION, RunDirectory
 from ..run.record import RunRecord
 from .storage import MANIFEST, Checkpoint, DamagedCheckpoint, checkpoint_name, list_checkpoints
@@ -25,6 +26,15 @@ class Source(NamedTuple):
     def started_from(self) -> str:
         return _identity(self.start) if self.start else self.record.started_from
 
+    def progress_of(self, record: RunRecord) -> Progress:
+        """That with which the run of `record` would go on. No tensor is read."""
+        if self.start:
+            return self.start.progress_of(record, is_new_run=True)
+        for folder in reversed(list_checkpoints(RunDirectory(self.folder).checkpoints).values()):
+            with suppress(DamagedCheckpoint):
+                return Checkpoint(folder).progress_of(record, is_new_run=False)
+        return Progress()
+
 
 def find_source(config: Config) -> Source | None:
     run = RunDirectory(config.run.dir)
@@ -35,9 +45,12 @@ def find_source(config: Config) -> Source | None:
     if not config.run.start_from:
         return None
     start = _open(Path(config.run.start_from).expanduser())
-    # A checkpoint of 0.1.0 leaves the description to the folder of its run.
-    description = _first_description(start.folder, start.folder.resolve().parent.parent)
-    return Source(start.folder, start.run, description, start)
+    return Source(start.folder, start.run, description_of(start.folder), start)
+
+
+def description_of(checkpoint: Path, *preferred: Path) -> Path | None:
+    """A checkpoint of 0.1.0 leaves it to the folder of its run."""
+    return _first_description(*preferred, checkpoint, checkpoint.resolve().parent.parent)
 
 
 def check_start(config: Config, source: Source) -> None:

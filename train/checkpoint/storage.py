@@ -29,6 +29,8 @@ from ..shards import LocalShard
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+GOOD = "good"
+"""An empty file in each checkpoint whose weights were seen to be sound."""
 
 
 class DamagedCheckpoint(UserError):
@@ -68,6 +70,10 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     """The finished ones, oldest first."""
     matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def is_good(folder: Path) -> bool:
+    return (folder / GOOD).exists()
 
 
 def _values_checksum(values: Tensor) -> int:
@@ -183,6 +189,10 @@ class Checkpoint:
             raise self._damaged(f"{MANIFEST}: {error}") from None
         self.step, self.run, self.tensors = contents.step, contents.run, contents.tensors
         self.progress = contents.progress
+
+    def progress_of(self, record: RunRecord, is_new_run: bool) -> Progress:
+        """That of the run which goes on from here."""
+        return self.progress.continued(self.step, self.run, record, is_new_run)
 
     def _damaged(self, reason: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"The checkpoint {self.folder} is damaged ({reason})")

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint.storage import Checkpoint, list_checkpoints
-from ..errors import UserError
+from ..checkpoint.source import description_of
+from ..checkpoint.storage import MANIFEST, Checkpoint, is_good, list_checkpoints
+from ..errors import RunFailed, UserError
 from ..model import family_of
-from ..run.directory import RunDirectory
+from ..run.directory import DESCRIPTION, RunDirectory
 from ..shards import local_shard
-from .pretrained import INDEX_FILE, WEIGHTS_FILE
+from .description import unsaved_generation_config
+from .pretrained import GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE
 from .resolve import architecture_of
 
 
@@ -24,30 +27,53 @@ def export(
     run_dir: Path, out_dir: Path, step: int | None = None, dtype: str | None = None, file_bytes: int = 4 << 30
 ) -> int:
     """Holds about one output file in memory at a time. Returns the step exported."""
-    run = RunDirectory(run_dir)
-    available = list_checkpoints(run.checkpoints)
-    if not available:
-        raise UserError(f"{run_dir} has no checkpoint")
-    step = max(available) if step is None else step
-    if step not in available:
-        raise UserError(f"{run_dir} has no checkpoint of step {step}. It has steps {list(available)}.")
+    run_dir = run_dir.expanduser()
+    checkpoint = _choose(run_dir, step)
+    description = description_of(checkpoint.folder, run_dir)
+    if description is None:
+        raise UserError(f"{checkpoint.folder} has no {DESCRIPTION}/config.json, and nor has its run")
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise UserError(f"{out_dir} exists and is not an empty folder. Choose another.")
-    for path in (run.model_description, *run.model_description.rglob("*")):
+    for path in (description, *description.rglob("*")):
         if path.is_symlink():
             raise UserError(f"{path} is a link. Export copies only the run's own files.")
-    checkpoint = Checkpoint(available[step])
     out_dir = out_dir.resolve()
     out_dir.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}-") as scratch:
         folder = Path(scratch, "model")
-        shutil.copytree(run.model_description, folder)
+        shutil.copytree(description, folder)
         dtype = dtype or checkpoint.tensors["model.embedding.weight"].dtype
         _write_weights(folder, _weights(checkpoint, getattr(torch, dtype)), file_bytes)
-        description = json.loads((folder / "config.json").read_text()) | {"torch_dtype": dtype}
-        (folder / "config.json").write_text(json.dumps(description, indent=2))
+        config = json.loads((folder / "config.json").read_text()) | {"torch_dtype": dtype}
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        if not (folder / GENERATION_FILE).exists() and (
+            generation := unsaved_generation_config(checkpoint.run, config)
+        ):
+            (folder / GENERATION_FILE).write_text(json.dumps(generation, indent=2))
         os.replace(folder, out_dir)
-    return step
+    return checkpoint.step
+
+
+def _choose(folder: Path, step: int | None) -> Checkpoint:
+    """`folder` is that of a run, or of one checkpoint."""
+    if (folder / MANIFEST).is_file():
+        available = {Checkpoint(folder).step: folder}
+        step = step or max(available)
+    elif not (available := list_checkpoints(RunDirectory(folder).checkpoints)):
+        raise UserError(f"{folder} has no checkpoint")
+    if step is not None and step not in available:
+        raise UserError(f"{folder} has no checkpoint of step {step}. It has steps {list(available)}.")
+    checkpoint = Checkpoint(available[step or max(available)])
+    watch = checkpoint.progress.watch
+    if step is None and watch and watch.exploded_at and not is_good(checkpoint.folder):
+        good = [number for number, path in available.items() if is_good(path)]
+        raise UserError(
+            f"The loss of {folder} exploded at step {watch.exploded_at}, "
+            "and had not recovered by its latest checkpoint. "
+            + (f"Pass --step {good[-1]} for the last good one, or " if good else "Pass ")
+            + f"--step {checkpoint.step} to export it all the same."
+        )
+    return checkpoint
 
 
 def _weights(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -68,7 +94,10 @@ def _write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], file_byt
     total_bytes = 0
 
     def flush() -> None:
-        save_file(pending, folder / str(len(written)), metadata={"format": "pt"})
+        try:
+            save_file(pending, folder / str(len(written)), metadata={"format": "pt"})
+        except SafetensorError as error:  # It stands for the system's error, such as a full disk.
+            raise RunFailed(f"The weights could not be written: {error}") from None
         written.append(list(pending))
         pending.clear()
 

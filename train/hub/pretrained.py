@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -34,6 +34,16 @@ def _folder(source: str, *files: str) -> Path:
         raise UserError(
             f"model.init_from: {source} is not a folder, and the Hugging Face hub did not give it: {error}"
         ) from None
+
+
+def local_folder(source: str) -> Path | None:
+    """Where the model is on this machine, if it is. The network is not asked."""
+    if (local := Path(source).expanduser()).is_dir():
+        return local
+    with suppress(ValueError):  # No name on the hub.
+        if isinstance(cached := try_to_load_from_cache(source, "config.json"), str):
+            return Path(cached).parent
+    return None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

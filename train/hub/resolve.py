@@ -59,7 +59,7 @@ def _settings(shape: Architecture) -> dict[str, Any]:
 def _differences(config: Config, shape: Architecture) -> dict[str, Any]:
     """The model's settings that were given, and are not those of `shape`."""
     ours, theirs, default = map(_settings, (config.model.architecture, shape, Architecture()))
-    given = config.given.in_files | config.given.as_overrides
+    given = {key for key in ours if config.given.precedence(key)}
     # A config that was made in Python has no list of what was given.
     given |= {key for key in ours if key.startswith(ROPE_KEYS) and ours[key] != default[key]}
     return {key: value for key, value in ours.items() if key in given and value != theirs[key]}
@@ -80,13 +80,16 @@ def _with_settings(shape: Architecture, config: Config) -> Architecture:
     applied = {
         key: value for key, value in differences.items() if key.startswith(ROPE_KEYS) or key in overrides
     }
-    if reshaping and "model.init_from" in overrides and (unclear := sorted(applied.keys() - overrides)):
+    # RoPE that was set beneath init_from, along with another shape, was meant for that other model.
+    precedence = config.given.precedence
+    unclear = sorted(key for key in applied if precedence(key) < precedence("model.init_from"))
+    if reshaping and unclear:
         ours, own = (
             shlex.join(word for key in unclear for word in (f"--{key}", str(values[key])))
             for values in (applied, theirs)
         )
         raise UserError(
-            f"The config file describes another model than {name} (model.init_from), with another RoPE. "
+            f"The config describes another model than {name} (model.init_from), with another RoPE. "
             f"Pass {own} to keep the RoPE that the weights were trained with, or {ours} to change it."
         )
     scaling = config.model.rope_scaling

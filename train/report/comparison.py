@@ -1,5 +1,6 @@
 """Logged runs, read back and set side by side."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ Rows = list[dict[str, Any]]
 
 # These differ between any two runs, and explain no difference in their results.
 _LABELS = ("run.", "wandb.")
+# Fewer high losses than this, or lower ones, may be hard batches.
+_SUSTAINED_ROWS, _BEYOND_ANY_BATCH = 5, 5
 
 
 @dataclass(eq=False)
@@ -47,19 +50,23 @@ class Run:
     @cached_property
     def exploded_above(self) -> float:
         """Far above the first loss or the best tenth of the run, and beyond the noise of a loss near zero."""
-        parts = [part for part in (self.losses[:1], *np.array_split(self.losses, 10)) if part.size]
+        losses = self.losses[self.losses > 0]  # A batch in which no token counts has a loss of 0.
+        parts = [part for part in (losses[:1], *np.array_split(losses, 10)) if part.size]
         return 2 * min((float(np.median(part)) for part in parts), default=0) + 1
 
     @cached_property
     def diverged_at(self) -> int | None:
         """The logged step from which the run never came back."""
-        since = None
-        for row in reversed(self.rows):
-            loss = row.get("loss")
-            if "skipped" not in row and loss is not None and loss <= self.exploded_above:
-                break
-            since = row["step"]
-        return since
+
+        def is_above(row: dict[str, Any], limit: float) -> bool:
+            return "skipped" in row or "exploded" in row or row.get("loss") is None or row["loss"] > limit
+
+        limit = self.exploded_above
+        last = list(itertools.takewhile(lambda row: is_above(row, limit), reversed(self.rows)))
+        is_certain = len(last) >= _SUSTAINED_ROWS or any(
+            is_above(row, _BEYOND_ANY_BATCH * limit) for row in last
+        )
+        return last[-1]["step"] if is_certain else None
 
     def settings(self) -> dict[str, Any]:
         """Empty for metrics that were copied without their run.json."""

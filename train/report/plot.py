@@ -28,7 +28,8 @@ def plot(runs: Sequence[Run], out: Path) -> list[Path]:
     with matplotlib.rc_context({"text.usetex": False, "font.size": 9}):
         figures = {"loss.png": loss_figure(runs)}
         for number, run in enumerate(runs, 1):
-            if run.folder.health.is_file() and (rows := read_rows(run.folder.health)):
+            samples = read_rows(run.folder.health) if run.folder.health.is_file() else []
+            if rows := [row for row in samples if row.get("layers")]:
                 file = "health.png" if len(runs) == 1 else f"health-{number}.png"
                 figures[file] = health_figure(run.name, rows)
         for file, figure in figures.items():

@@ -27,6 +27,10 @@ class Progress(pydantic.BaseModel):
         """Steps count from 1, and batches from 0."""
         return step - 1 + self.batch_offset
 
+    def batches_by(self, step: int) -> int:
+        """Those of today's data that are read once `step` is done."""
+        return max(0, self.batch_of(step + 1))
+
     def continued(self, step: int, earlier: RunRecord, record: RunRecord, is_new_run: bool) -> "Progress":
         """The progress of `record`, which goes on from `step` of `earlier`."""
         changed = [
@@ -40,7 +44,7 @@ class Progress(pydantic.BaseModel):
         if is_new_run:
             # Another order of samples starts at its beginning, and the same order at its next whole batch.
             same_order = all(key.startswith(("training.global_batch", *ROPE_KEYS)) for key in changed)
-            samples = self.batch_of(step + 1) * before["global_batch"] if same_order else 0
+            samples = self.batches_by(step) * before["global_batch"] if same_order else 0
             batch_offset = -(-samples // after["global_batch"]) - step
         return Progress(
             batch_offset=batch_offset, token_offset=self.token_offset + step * (tokens_before - tokens_after)

@@ -1,5 +1,6 @@
 """The folder of a run, and the right to write in it."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -28,6 +29,18 @@ class RunDirectory:
         self.profiles = self.path / "profiles"
         self._job_id = self.path / ".job"
         self._lock = filelock.FileLock(self.path / ".lock")
+
+    def check_writable(self) -> None:
+        """Makes nothing, so that a job that is refused later leaves nothing behind."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UserError(f"run.dir: {nearest} is not a folder. Choose another run.dir.")
+        for folder in (nearest, self.checkpoints):
+            if os.path.isdir(folder) and not os.access(folder, os.W_OK | os.X_OK):
+                raise UserError(
+                    f"run.dir: cannot write in {folder}. Choose another run.dir, "
+                    "with run.start_from to go on from a checkpoint."
+                )
 
     def claim(self) -> RunRecord | None:
         """Locks the folder, and returns the record of the run in it, if there is one.

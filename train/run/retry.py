@@ -28,7 +28,7 @@ class Diverged(RunFailed):
         self.account, self.settings = account, settings
 
     def __str__(self) -> str:
-        return f"{self.account}, add these settings:\n  {shlex.join(self._flags())}"
+        return f"{self.account}, add these settings:\n  {_for_shell(self._flags())}"
 
     def with_command(self, arguments: Sequence[str]) -> str:
         """The message, for a run that `fp8dist train` started with `arguments`."""
@@ -44,10 +44,23 @@ class Diverged(RunFailed):
             program = f"torchrun --standalone --nproc-per-node {ranks} -m fp8dist_train"
         elif ranks > 1:
             verb, program = "have your launcher run", "python -m fp8dist_train"
-        return f"{self.account}, {verb}:\n  {program} {shlex.join(kept + self._flags())}"
+        return f"{self.account}, {verb}:\n  {program} {_for_shell(kept + self._flags())}"
 
     def _flags(self) -> list[str]:
         return [word for key, value in self.settings.items() for word in (f"--{key}", value)]
+
+
+def _for_shell(words: Sequence[str]) -> str:
+    """Control codes never reach the terminal, so they are spelt in the $'...' of bash and zsh."""
+
+    def escaped(word: str) -> str:
+        spelt = (
+            chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}"
+            for byte in os.fsencode(word)
+        )
+        return f"$'{''.join(spelt)}'"
+
+    return " ".join(shlex.quote(word) if word.isprintable() else escaped(word) for word in words)
 
 
 def retry_settings(config: Config, start: Fallback | None) -> dict[str, str]:
@@ -60,4 +73,6 @@ def retry_settings(config: Config, start: Fallback | None) -> dict[str, str]:
         settings["run.start_from"], lr = os.path.abspath(start.folder), start.lr
         if not 0 < lr < config.optimizer.lr:  # Unless the trouble came with a higher rate.
             lr = config.optimizer.lr / 2 * min(1, start.step / max(1, config.optimizer.warmup_steps))
+    elif config.run.start_from:
+        settings["run.start_from"] = ""
     return settings | {"optimizer.lr": f"{lr:.3g}"}

@@ -6,7 +6,7 @@ import torch
 
 from fp8dist_train.cli import main
 from fp8dist_train.errors import UserError
-from fp8dist_train.session import open_run, train
+from fp8dist_train.session import open_run, prepare, train
 from tests.ranks import run_on_ranks
 
 from ..runs import checkpoint_of, log_of, losses, rows, tiny_arguments, tiny_config, train_until_signal
@@ -69,14 +69,17 @@ def test_other_data_a_longer_context_and_another_schedule(old, tmp_path):
     changes |= {"model__rope_scaling__kind": "linear", "model__rope_scaling__factor": 2}
     changes |= {"optimizer__decay": "constant", "training__steps": 10, "training__max_skipped_steps": 1}
     config = tiny_config(tmp_path / "new", run__start_from=checkpoint_of(old, 6), **changes)
+    epochs = f"makes {4 * 8 / (27_000 // 32):.3g} epochs"
+    assert epochs in prepare(config)
     first, batches = batches_trained_on(config, until=8)
+    assert epochs in prepare(config)
     second, _ = batches_trained_on(config, until=10)
     assert torch.equal(torch.cat(first + second), torch.cat([batches.at(index).tokens for index in range(4)]))
     logged = rows(tmp_path / "new")
     assert logged[0]["loss"] > losses(old)[-1] + 1
     assert [(row["tokens"], row["lr"]) for row in logged] == [(6 * 128 + n * 256, 1e-2) for n in (1, 2, 3, 4)]
     assert not any(word in log_of(tmp_path / "new") for word in ("exploded", "worse", "raised"))
-    assert f"makes {4 * 8 / (27_000 // 32):.3g} epochs" in log_of(tmp_path / "new")
+    assert epochs in log_of(tmp_path / "new")
     assert Path(checkpoint_of(tmp_path / "new", 8), "good").exists()
 
 

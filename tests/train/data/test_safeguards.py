@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fp8dist_train.cli import main
-from fp8dist_train.config import shipped_configs
+from fp8dist_train.config_files import shipped_configs
 from fp8dist_train.data import DataError, overlap, shards
 
 from ..runs import tiny_arguments

@@ -82,6 +82,14 @@ def test_each_setting_is_replaced_applied_or_refused(in_file, overrides, expecte
         assert (model.dim, model.rope_theta, model.rope_scaling, model.norm_eps) == (48, *expected)
 
 
+def test_the_rope_of_another_model_is_not_inherited(base):
+    Path("mine.toml").write_text("extends = 'qwen2.5-1.5b'\nmodel.init_from = 'hf/llama'")
+    with pytest.raises(UserError, match=r"Pass --model\.rope_theta 300\.0 to keep"):
+        resolve(load_config("mine.toml"))
+    Path("long.toml").write_text("extends = 'mine.toml'\nmodel.rope_theta = 1e6")
+    assert resolve(load_config("long.toml")).model.rope_theta == 1e6
+
+
 def test_a_resume_and_an_export_need_the_pretrained_model_no_longer(base):
     train(config_from(base, "calm"))
     train_until_signal(config_from(base), 1)
@@ -93,6 +101,8 @@ def test_a_resume_and_an_export_need_the_pretrained_model_no_longer(base):
     train(config_from(moved))
     assert losses("run") == losses("calm")
     shutil.rmtree("run")
+    assert export(Path(alone), Path("of one")) == 3
+    assert open_export("of one").generation_config.temperature == 0.6
     train(config_from(moved, "new", run__start_from=alone))
     assert rows("new")[0]["loss"] == losses("calm")[3]
     assert len([path for path in Path("tokens").iterdir() if path.is_dir()]) == 1
@@ -144,3 +154,23 @@ def test_a_run_of_release_0_1_goes_on_with_the_same_losses(in_a_new_folder, tmp_
     config = load_config("run.toml", new)
     train(config)
     assert [row["loss"] for row in rows(config.run.dir)[-4:]] == pytest.approx(expected[2:], rel=1e-3)
+
+
+@pytest.mark.parametrize("is_same_model", [True, False])
+def test_a_run_of_release_0_1_gets_the_generation_config_that_it_did_not_keep(
+    is_same_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(OLD_RUN, tmp_path / "old"))
+    config = load_config("run.toml", {"training.steps": 3})
+    base = Path(shutil.copytree("run/huggingface", config.model.init_from))
+    (base / "generation_config.json").write_text(json.dumps(GENERATION))
+    if not is_same_model:
+        other = json.loads((base / "config.json").read_text()) | {"num_hidden_layers": 7}
+        (base / "config.json").write_text(json.dumps(other))
+    export(Path("run"), Path("as it was"))
+    train(config)
+    shutil.rmtree(base)
+    export(Path("run"), Path("resumed"))
+    for folder in ("as it was", "resumed"):
+        found = [json.loads(path.read_text()) for path in Path(folder).glob("generation_config.json")]
+        assert found == [GENERATION] * is_same_model

@@ -39,9 +39,20 @@ def test_a_wild_run_leaves_the_others_readable(losses, diverged_at, tmp_path):
     assert ("diverged" in whole.get_legend().get_texts()[0].get_text()) == bool(diverged_at)
 
 
-def test_the_noise_of_a_small_loss_is_no_divergence(tmp_path):
-    (run,) = read_runs([logged(tmp_path / "tuned", [0.4, 0.01, 0.3, 0.02, 0.9])])
+@pytest.mark.parametrize(
+    "losses", [[0.4, 0.01, 0.3, 0.02, 0.9], [0.9, 0.4, 0.3, 0.5, 2.6, 2.2], [0.0, *SOUND, 0.0, *SOUND[3:]]]
+)
+def test_noise_a_hard_batch_or_one_with_no_counted_token_is_no_divergence(losses, tmp_path):
+    (run,) = read_runs([logged(tmp_path / "tuned", losses)])
     assert run.diverged_at is None
+
+
+def test_a_lasting_rise_and_what_the_trainer_called_exploded_are_divergence(tmp_path):
+    risen = logged(tmp_path / "risen", SOUND + [7.0] * 5)
+    blank = logged(tmp_path / "blank", SOUND)
+    with (blank / "metrics.jsonl").open("a") as metrics:
+        metrics.write(json.dumps({"step": 9, "loss": 5.549, "exploded": True}))
+    assert [run.diverged_at for run in read_runs([risen, blank])] == [9, 9]
 
 
 def test_a_run_with_no_finite_value_is_drawn(tmp_path):

@@ -1,18 +1,20 @@
 """A run that diverges fails, keeps a good checkpoint, and says how to go on. A healthy one is left alone."""
 
 import math
+import os
 import random
-import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8dist_train import trainer as trainer_module
+from fp8dist_train import judge
 from fp8dist_train.cli import main
-from fp8dist_train.errors import RunFailed
+from fp8dist_train.errors import RunFailed, UserError
+from fp8dist_train.hub.export import export
 from fp8dist_train.run.retry import Diverged
 from fp8dist_train.run.watch import LossWatch
 from fp8dist_train.session import open_run, train
@@ -42,7 +44,7 @@ def four_good_steps(tmp_path_factory):
 
 @pytest.fixture
 def run_dir(four_good_steps, tmp_path):
-    return Path(shutil.copytree(four_good_steps, tmp_path / "my run; $x"))
+    return Path(shutil.copytree(four_good_steps, tmp_path / 'my run\'s; "$x" \x1b[2J\né'))
 
 
 def usable_steps(run_dir):
@@ -51,7 +53,8 @@ def usable_steps(run_dir):
 
 def offered_arguments(capsys):
     message = capsys.readouterr().err
-    program, *arguments = shlex.split(message.splitlines()[-1])
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {message.splitlines()[-1]}"])
+    program, *arguments = os.fsdecode(words).split("\0")[:-1]
     assert program == "fp8dist"
     return message, arguments
 
@@ -79,6 +82,22 @@ def test_a_run_that_never_had_a_good_checkpoint_is_offered_a_new_start(tmp_path,
     assert main(arguments) == 0
 
 
+@pytest.mark.parametrize(("start", "signal_after"), [(None, 1), (None, 3), ("good", 1), ("ruined", 1)])
+def test_ruined_weights_that_a_signal_saved_are_never_offered(start, signal_after, run_dir, tmp_path, capsys):
+    options = ONE_KEPT | {"optimizer__lr": 30, "training__steps": 50, "checkpoint__interval": 0}
+    step = 0
+    if start == "good":
+        options["run__start_from"] = checkpoint_of(run_dir, step := 4)
+    elif start == "ruined":
+        train_until_signal(tiny_config(tmp_path / "ruined", **options), step := 2)
+        options["run__start_from"] = checkpoint_of(tmp_path / "ruined", step)
+    train_until_signal(tiny_config(tmp_path / "new", **options), step + signal_after)
+    assert main(["train", *tiny_arguments(tmp_path / "new", **options)]) == 1
+    message, arguments = offered_arguments(capsys)
+    assert ("go back to step 4" if start == "good" else "start again") in message
+    assert main([*arguments, "--training.steps=6"]) == 0
+
+
 def test_a_checkpoint_that_was_never_marked_is_proved_by_the_next_step(run_dir):
     Path(checkpoint_of(run_dir, 4), "good").unlink()
     with pytest.raises(RunFailed, match="go back to step 4"):
@@ -91,6 +110,9 @@ def test_an_explosion_is_remembered_across_signals(run_dir):
     for step in (5, 7, 9):
         train_until_signal(config, step)
         assert saved_steps(run_dir) == ["4", str(step)]
+    with pytest.raises(UserError, match=r"exploded at step 6.*--step 4 for the last good one, or --step 9"):
+        export(run_dir, run_dir.parent / "out")
+    assert export(run_dir, run_dir.parent / "out", step=9) == 9
     with pytest.raises(RunFailed, match=r"(?s)5 steps in a row, up to step 10.*go back to step 4"):
         train(config)
     assert [row["step"] for row in rows(run_dir) if row.keys() & {"exploded", "skipped"}] == [6, 7, 8, 9, 10]
@@ -115,13 +137,13 @@ def test_all_ranks_stop_alike_when_they_read_outcomes_late(run_dir):
 
 
 def test_a_rise_short_of_an_explosion_is_reported_and_pins_the_last_good_checkpoint(run_dir, monkeypatch):
-    monkeypatch.setattr(trainer_module, "_RAISED_STEPS_TO_WARN", 3)
+    monkeypatch.setattr(judge, "_RAISED_STEPS_TO_WARN", 3)
     with open_run(tiny_config(run_dir, training__steps=10, **ONE_KEPT)) as (trainer, resumed):
         before_step(trainer, 1, lambda: trainer.model.register_forward_hook(lambda _, __, loss: loss + 3))
         trainer.train(resumed)
     assert saved_steps(run_dir) == ["10", "4"]
     assert "The loss has been raised for 3 steps" in log_of(run_dir)
-    assert f"{checkpoint_of(run_dir, 4)} is kept" in log_of(run_dir)
+    assert "checkpoints/step-00000004 is kept" in log_of(run_dir)
 
 
 def test_hard_batches_are_no_explosion(run_dir):

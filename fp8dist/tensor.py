@@ -32,7 +32,7 @@ class Guard(NamedTuple):
     """On a cast that the user did not ask for, whose rounded values must not pass for the original's."""
 
     message: str
-    # Given the tensor, and whether the operation stores into another.
+    # Given the tensor, and whether the operation stores it in another or averages it.
     is_lifted: Callable[[Tensor, bool], bool] | None = None
 
 
@@ -132,7 +132,8 @@ class Float8Tensor(Tensor):
         written = written_by(func, args, kwargs)
         if any(isinstance(tensor, Float8Tensor) for tensor in written):
             raise NotImplementedError(f"{func} would write to a Float8Tensor; call .dequantize() first")
-        args, kwargs = tree_map_only(Float8Tensor, lambda each: plain(each, bool(written)), (args, kwargs))
+        stores = bool(written) or func.overloadpacket in _AVERAGING
+        args, kwargs = tree_map_only(Float8Tensor, lambda each: plain(each, stores), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -275,6 +276,8 @@ def _new_like(func: Any, tensor: Float8Tensor, *args: Any, **kwargs: Any) -> Ten
     """Never reads the bytes, which FSDP may have freed."""
     return func(tensor.fp8, *args, **(kwargs | {"dtype": kwargs.get("dtype") or tensor.dtype}))
 
+
+_AVERAGING = {aten.add, aten.sub, aten.mul, aten.div, aten.lerp}
 
 _ORDER_KEEPING_VIEWS = {
     aten.alias.default,

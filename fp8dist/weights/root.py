@@ -128,7 +128,7 @@ class Root:
                 self.current_pass, self.fsdp_is_stuck = None, fsdp.forward_is_running(unit)
                 # Every replica's backward pass comes through here, whichever layers it then visits.
                 for cohort, tensor in itertools.product(
-                    self.sharing, tree_leaves(output) if self.sharing else ()
+                    self.sharing, tree_leaves(output) if self.sharing and not in_backward() else ()
                 ):
                     if isinstance(tensor, Tensor) and tensor.requires_grad:
                         tensor.register_hook(partial(cohort.share_after_backward, fsdp.device_of(unit)))

@@ -88,7 +88,7 @@ class WeightState:
                 self.history.is_split = tuple(not placement.is_replicate() for placement in weight.placements)
 
     def _may_be_read(self, gathered: Tensor, stores: bool) -> bool:
-        """The model may compute with its rounded weight. Storing it unseen by autograd is making a copy."""
+        """The model may compute with its rounded weight. To store it unseen by autograd is to copy it."""
         assert self.root is not None
         if not self.root.is_in_forward():
             return in_backward()

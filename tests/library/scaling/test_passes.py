@@ -160,13 +160,15 @@ class Deep(nn.Sequential):
     def forward(self, x, depth):
         for layer in list(self)[:depth]:
             x = checkpoint(layer, x, use_reentrant=True)
-        return x.sum() + 0 * sum(p.sum() for p in self.parameters())
+        return x.sum() + 0 * sum(p.sum() for layer in list(self)[depth:] for p in layer.parameters())
 
 
 def replicas_run_other_layers():
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replica", "shard"))
-    model = fully_shard(converted(Deep(*(nn.Linear(8, 8) for _ in range(3))), "delayed"), mesh=mesh)
-    for depths in ((0, 3), (2, 3), (3, 3)):
+    for depths, has_units in (((0, 3), False), ((2, 3), False), ((3, 3), True)):
+        model = converted(Deep(*(nn.Linear(8, 8) for _ in range(3))), "delayed")
+        for module in (*model[:2], model) if has_units else (model,):
+            fully_shard(module, mesh=mesh)
         with Wire() as wire:
             model(torch.randn(2, 8, requires_grad=True), depths[dist.get_rank()]).backward()
         assert [call.dtype for call in wire.of("all_reduce")].count(torch.bfloat16) == 1

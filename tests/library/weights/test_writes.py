@@ -207,7 +207,7 @@ def reading_a_gathered_weight():
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             model(x)
-    model[2].register_forward_hook(lambda layer, *_: torch.zeros(32, 48).copy_(layer.weight.data))
+    model[2].register_forward_hook(lambda layer, *_: 0.1 * layer.weight.data)
     for read in (lambda: model(x), lambda: model[0].weight * 1):
         with pytest.raises(RuntimeError, match="gathered in FP8"):
             read()

@@ -19,6 +19,7 @@ from ._torch.internals import (
     wrapper_of,
     written_by,
 )
+from .cast.opaque import graph_node
 from .cast.operands import Producer, Quantized, Target, as_matrix
 from .cast.quantize import dequantize, quantize
 from .cast.tiles import refine_scale
@@ -180,12 +181,12 @@ class _Dequantize(torch.autograd.Function):
         return grad
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def _to_float8(tensor: Tensor, cast: Cast) -> Float8Tensor:
     return map_local(tensor, lambda local: _ToFloat8.apply(local, cast))  # type: ignore[return-value]
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def _dequantize(tensor: Float8Tensor) -> Tensor:
     return _Dequantize.apply(tensor)
 

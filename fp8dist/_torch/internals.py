@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
@@ -36,6 +37,16 @@ def is_being_traced(tensor: Tensor) -> bool:
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return False
     return isinstance(tensor, FunctionalTensor) or TracingContext.try_get() is not None
+
+
+@torch.compiler.assume_constant_result
+def is_inside_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def has_unknown_size(tensor: Tensor) -> bool:
+    """True if a size depends on data, so that a compiler cannot even tell whether it is 0 or 1."""
+    return type(tensor) is not Tensor and has_free_unbacked_symbols(tensor.shape)
 
 
 def has_no_data(tensor: Tensor) -> bool:
@@ -108,6 +119,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 def in_autograd_function() -> bool:
     """True in the first run of a reentrant checkpoint, and false under `no_grad` alone."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def compiled_backward_creates_graph() -> bool:
+    """With `create_graph`, AOTAutograd may run its backward graph as an autograd function's forward."""
+    is_wrapped = in_autograd_function() and torch._C._autograd._get_current_graph_task_keep_graph()
+    return in_backward() and (torch.is_grad_enabled() or is_wrapped)
 
 
 def bookkeeping(like: Tensor) -> Any:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._torch.internals import is_being_traced
+from .._torch.internals import has_unknown_size, is_being_traced
 from ..recipe import E4M3, E5M2, WHOLE
 from . import shortcuts
 from .operands import FOLD_GAIN, Quantized, Rounded, Source, Target
@@ -36,7 +36,7 @@ def quantize(matrix: Tensor, target: Target) -> Quantized:
         # Saturating would hide an inf, so it becomes NaN.
         scaled = saturate_(scaled, FP8_MAX[target.dtype]).sub_(zero_or_nan(matrix))
     data = scaled.to(target.dtype)
-    if is_traced and data.is_contiguous():
+    if is_traced and not has_unknown_size(data) and data.is_contiguous():
         # Changes nothing, but has Inductor write the bytes once, and not once for each layer that reads them.
         data = data.as_strided(data.shape, data.stride())
     return Quantized(data, scale, target.tile)

@@ -35,26 +35,25 @@ def put_tensors(outline: Any, tensors: Sequence[Tensor]) -> Any:
     return outline
 
 
-def to_json(outline: Any) -> Any:
-    if type(outline) is Slot:
-        return {"tensor": int(outline)}
-    if isinstance(outline, torch.dtype):
-        return {"dtype": str(outline).removeprefix("torch.")}
-    if isinstance(outline, tuple):
-        return {name_of(type(outline)): [to_json(item) for item in outline]}
-    # A compiler that made a setting symbolic specialises on it here.
-    return {torch.SymFloat: float, torch.SymInt: int}.get(type(outline), lambda same: same)(outline)
+def to_json(record: Any, tensors: list[Tensor]) -> Any:
+    """As `take_tensors`, with an outline of dicts and lists, and in a way that Dynamo can trace."""
+    if isinstance(record, Tensor):
+        tensors.append(record)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(record, torch.dtype):
+        return {"dtype": str(record).removeprefix("torch.")}
+    if fields := getattr(type(record), "__match_args__", None):
+        return {name_of(type(record)): [to_json(getattr(record, field), tensors) for field in fields]}
+    return [to_json(item, tensors) for item in record] if isinstance(record, tuple) else record
 
 
 def from_json(value: Any) -> Any:
     if not isinstance(value, dict):
-        return value
+        return tuple(map(from_json, value)) if isinstance(value, list) else value
     ((kind, content),) = value.items()
     if kind == "tensor":
         return Slot(content)
-    if kind == "dtype":
-        return getattr(torch, content)
-    return tuple.__new__(named(kind), [from_json(item) for item in content])
+    return getattr(torch, content) if kind == "dtype" else named(kind)(*from_json(content))
 
 
 def name_of(definition: Any) -> str:

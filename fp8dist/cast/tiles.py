@@ -9,9 +9,8 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._torch.internals import is_being_traced
+from .._torch.internals import has_unknown_size, is_being_traced
 from ..recipe import BLOCK, ROW_BLOCK, Tile
 from .operands import grid_shape
 
@@ -21,10 +20,13 @@ _MAGNITUDE_BITS = 0x7FFFFFFF
 
 def tile_amax(matrix: Tensor, tile: Tile) -> Tensor:
     """The largest magnitude in each tile. NaN counts as inf, which survives a MAX across ranks."""
-    if guard_or_false(matrix.numel() == 0):
-        return matrix.new_zeros(grid_shape(matrix.shape, tile), dtype=torch.float32)
     # As integers, magnitudes keep their order, and NaN is above inf. Floats are quicker on a CPU.
     as_integers = is_being_traced(matrix)
+    if as_integers and has_unknown_size(matrix):
+        # It may be empty, and a maximum needs something to look at.
+        matrix = F.pad(matrix, (0, int(tile[1] is None), 0, int(tile[0] is None)))
+    elif matrix.numel() == 0:
+        return matrix.new_zeros(grid_shape(matrix.shape, tile), dtype=torch.float32)
     amax = matrix.float().view(torch.int32) & _MAGNITUDE_BITS if as_integers else matrix.abs()
     for dim in (1, 0):
         side = tile[dim]

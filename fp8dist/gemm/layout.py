@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..cast.operands import Quantized
 from ..cast.quantize import row_major
@@ -12,12 +11,12 @@ from ..recipe import Tile
 
 
 def round_up(size: int, multiple: int = 16) -> int:
-    return size if guard_or_false(size % multiple == 0) else (size + multiple - 1) // multiple * multiple
+    return size if size % multiple == 0 else (size + multiple - 1) // multiple * multiple
 
 
 def padded(tensor: Tensor, *sizes: int, value: float = 0) -> Tensor:
     """`tensor` with its leading dimensions lengthened to `sizes`."""
-    if _begins_with(tensor, sizes):
+    if tensor.shape[: len(sizes)] == sizes:
         return tensor
     ends = [n for have, want in zip(tensor.shape, sizes, strict=False) for n in (want - have, 0)]
     return F.pad(tensor, [0, 0] * (tensor.dim() - len(sizes)) + ends[::-1], value=value)
@@ -27,7 +26,7 @@ def aligned(data: Tensor, row_multiple: int) -> Tensor:
     """Row-major bytes, with a multiple of 16 along the summed axis."""
     data = row_major(data)
     sizes = round_up(data.shape[0], row_multiple), round_up(data.shape[1])
-    if not _begins_with(data, sizes):
+    if data.shape != sizes:
         return padded(data.view(torch.uint8), *sizes).view(data.dtype)
     if data.stride(0) != sizes[1] or data.storage_offset() % 16:
         # A single row counts as contiguous whatever its stride, and a slice can start anywhere.
@@ -44,10 +43,6 @@ def scales_by_row(operand: Quantized, tile: Tile, padded_data: Tensor) -> Tensor
 
 def cropped(product: Tensor, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     rows, columns = a.data.shape[0], b.data.shape[0]
-    if not _begins_with(product, (rows, columns)):
+    if product.shape != (rows, columns):
         product = product[:rows, :columns].contiguous()
     return product.to(dtype) if bias is None else product.to(dtype) + bias.to(dtype)
-
-
-def _begins_with(tensor: Tensor, sizes: tuple[int, ...]) -> bool:
-    return all(guard_or_false(have == want) for have, want in zip(tensor.shape, sizes, strict=False))

@@ -4,11 +4,14 @@ The hardware applies scales after summing, or after each 128 terms. So a scale m
 row, or every 128 columns, but not from column to column. `right_operand` mends those that do.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from .._torch.internals import has_unknown_size
 from ..cast.hardware import uses_kernels
+from ..cast.opaque import opaque, own_kernels
 from ..cast.operands import FOLD_GAIN, Quantized, Target, Unscaled
 from ..cast.quantize import quantize
 from ..recipe import BLOCK, E4M3, ROW, ROW_BLOCK, WHOLE, Tile
@@ -41,9 +44,20 @@ def matmul(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None = None, fast_accum: bool = False
 ) -> Tensor:
     """`a @ b.T + bias` in `dtype`."""
-    is_empty = guard_or_false(a.data.numel() == 0) or guard_or_false(b.data.numel() == 0)
+    if type(a.data) is not Tensor and (has_unknown_size(a.data) or has_unknown_size(b.data)):
+        with own_kernels():
+            return _once_sizes_are_known(a, b, dtype, bias, fast_accum)
+    is_empty = a.data.numel() == 0 or b.data.numel() == 0
     call = emulated if is_empty or b.data.dtype != E4M3 else call_for(a, b)
     return call(a, b, dtype, bias, fast_accum)
+
+
+@opaque
+def _once_sizes_are_known(a: Quantized, b: Quantized, dtype: torch.dtype, *options: Any) -> Tensor:
+    """The call and its padding depend on the sizes."""
+    if has_unknown_size(a.data) or has_unknown_size(b.data):
+        return a.data.new_empty((a.data.shape[0], b.data.shape[0]), dtype=dtype)
+    return matmul(a, b, dtype, *options)
 
 
 def matmul_for_kernel(

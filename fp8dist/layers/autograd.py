@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.internals import is_being_traced, with_shape
-from ..cast.opaque import own_kernels
+from ..cast.opaque import NO_SECOND_DERIVATIVE, own_kernels
 from ..cast.operands import as_matrix, rounded
 from ..cast.quantize import column_sums
 from ..cast.records import put_tensors, take_tensors
@@ -24,9 +24,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def checked(ctx: Any, *grads: Any) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                "fp8dist's layers have no second derivative: backward cannot take create_graph=True"
-            )
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         return backward(ctx, *grads)
 
     return checked

@@ -1,6 +1,5 @@
 """The layer's operations on plain tensors and DTensors. Each is a single node to Dynamo."""
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
@@ -15,13 +14,14 @@ from .._torch.dtensors import (
     waited,
 )
 from .._torch.internals import is_being_traced
+from ..cast.opaque import graph_node
 from ..tensor import Float8Tensor
 from .autograd import CastGradient, CastInput, LinearProducts
 from .caster import Caster
 from .passes import Linear, compute_dtype
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def linear(input: Tensor, layer: Linear) -> Tensor:
     weight = layer.weight
     if isinstance(weight, DTensor) and isinstance(input, DTensor):
@@ -34,7 +34,7 @@ def linear(input: Tensor, layer: Linear) -> Tensor:
     return _local_linear(waited(input), layer)
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def cast_input(input: Tensor, caster: Caster) -> Tensor:
     def cast(local: Tensor) -> Tensor:
         if isinstance(local, Float8Tensor):
@@ -44,7 +44,7 @@ def cast_input(input: Tensor, caster: Caster) -> Tensor:
     return map_local(input, cast)
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def cast_gradient(output: Tensor, bias: Tensor | None, caster: Caster) -> Tensor:
     if not isinstance(output, DTensor):
         if isinstance(bias, DTensor):

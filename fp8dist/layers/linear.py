@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._torch.dtensors import set_local_tensor
-from .._torch.internals import in_autograd_function
+from .._torch.internals import in_autograd_function, is_inside_ddp
 from ..recipe import Recipe, recipe_name, resolve_recipe
 from ..weights.root import mark
 from ..weights.shard import marker_of
@@ -65,7 +65,9 @@ class Float8Linear(nn.Linear):
     @property
     def takes_fp8_operands(self) -> bool:
         """False if the recipe needs the input and the gradient in high precision as well."""
-        return not self.recipe.high_precision_weight_grad
+        # DDP cuts a compiled graph just before a layer, and cannot pass a tensor subclass across.
+        may_be_cut = torch.compiler.is_dynamo_compiling() and is_inside_ddp()
+        return not (self.recipe.high_precision_weight_grad or may_be_cut)
 
     def caster(self) -> Caster:
         history, probe = self.weight_state.history, self.weight_state.probe

@@ -156,12 +156,10 @@ class Backward:
         if grad is None or weight is None:
             return None
         # A compiler would transpose in forward and keep the copy, which FSDP cannot free.
-        with launching_after(grad.scale):
-            with own_kernels() if _is_compiled_for_hardware(weight) else nullcontext():
-                w_t = _transposed(weight)
+        with launching_after(grad.scale), own_kernels():
+            w_t = _transposed(weight)
             if isinstance(weight, Quantized) and is_being_traced(weight.data):
-                with own_kernels():
-                    w_t = w_t._replace(data=row_major(w_t.data))
+                w_t = w_t._replace(data=row_major(w_t.data))
         return products.input_gradient(grad, w_t, self.saved.dtype, for_kernel)
 
     def parameter_gradients(self, flipped_input: Quantized | None = None) -> tuple[Tensor | None, ...]:
@@ -189,7 +187,7 @@ class Backward:
         return out_features <= in_features
 
 
-def _is_compiled_for_hardware(operand: Source | _Recast) -> bool:
+def _is_compiled_for_hardware(operand: Source) -> bool:
     return is_being_traced(stored(operand)) and why_emulated(stored(operand).device) is None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch.internals import with_shape
-from ..cast.opaque import own_kernels
+from ..cast.opaque import launching_after, own_kernels
 from ..cast.operands import (
     Flattened,
     Matrix,
@@ -212,7 +212,8 @@ def _differentiate(saved: list[Any], flow: Gradients, found: list[Any], dtype: t
             flow.targets = earlier.targets_for_producer if isinstance(earlier, Backward) else (None, None)
             found[index] = stage.backward(flow)
     if not isinstance(flow.value, Tensor):
-        flow.value, byproducts = materialize(flow.value, dtype)
+        with launching_after(stored(flow.value)):
+            flow.value, byproducts = materialize(flow.value, dtype)
         finish_waiting(byproducts)
 
 

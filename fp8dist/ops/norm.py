@@ -17,6 +17,7 @@ from .._torch.dtensors import (
 )
 from ..cast import definition
 from ..cast.hardware import uses_kernels
+from ..cast.opaque import graph_node
 from ..cast.operands import Matrix, Unscaled, shape_of, stored
 from ..layers.caster import Caster
 from .chain import Forward, Gradients, Kind, run_chain
@@ -139,7 +140,7 @@ class Normalized(NamedTuple):
         return grad_x.to(stored(self).dtype), None if self.weight is None else (grad * unit).sum(0)
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def _rms_norm(
     stage: NormStage, x: Tensor, residual: Tensor | None, reader: Caster | None, gives_residual: bool
 ) -> tuple[Tensor, ...]:

@@ -19,7 +19,7 @@ class ProducerModule(nn.Module):
         self._next_layer = (layer,)
 
     def _caster(self, into: nn.Module | None, x: Tensor) -> Caster | None:
-        is_implied = into is None and bool(self._next_layer)
+        is_implied = into is None and len(self._next_layer) > 0
         layer = self._next_layer[0] if is_implied else into
         if not isinstance(layer, Float8Linear) or not layer.takes_fp8_operands:
             return None

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from .._torch.dtensors import from_local, summed, to_local, waited
 from ..cast import definition
+from ..cast.opaque import graph_node
 from ..cast.operands import Matrix, Quantized, Target, shape_of
 from ..layers.caster import Caster
 from ..recipe import E4M3, ROW_BLOCK
@@ -131,7 +132,7 @@ def _check_pairs(width: int) -> None:
         raise ValueError(f"SwiGLU needs whole gate and up pairs on each rank, got {width} columns")
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def _swiglu(stage: SwiGLUStage, x: Tensor, reader: Caster | None) -> Tensor:
     if not isinstance(x, DTensor):
         return run_chain([stage], waited(x), reader=reader)[0]

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from .._torch.dtensors import from_local, local_parameter, to_local, waited
 from .._torch.internals import has_hooks
+from ..cast.opaque import graph_node
 from ..layers.linear import Float8Linear
 from ..layers.passes import Linear
 from ..ops.chain import run_chain
@@ -122,7 +123,7 @@ def _spread(local: Tensor, stream: DTensor, width: int, is_output: bool) -> DTen
     return from_local(local, stream.device_mesh, [placement], (*local.shape[:-1], width))
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def _run_locally(
     stages: tuple[Any, ...], x: Tensor, residual: Tensor | None, gives_residual: bool
 ) -> tuple[Tensor, ...]:

@@ -35,7 +35,7 @@ def launch(
 
     Each tensor argument counts as read once, except `writes`; `updates` are both read and written.
     """
-    if programs == 0:
+    if type(programs) is int and programs == 0:
         return
     first = stored(args)
     if has_no_data(first):

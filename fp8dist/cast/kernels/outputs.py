@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._torch.internals import has_unknown_size
 from ...recipe import Tile
 from .. import definition
 from ..operands import FOLD_GAIN, Quantized, Target, grid_shape
@@ -76,7 +77,7 @@ def casting(
         scale = (target.scale.t() if is_flipped else target.scale).contiguous()
     else:
         scale = like.new_empty(grid_shape(shape, tile_in_source(target, is_flipped)), dtype=torch.float32)
-        if 0 in shape:
+        if not has_unknown_size(data) and 0 in shape:
             # No program will run to write it.
             scale.fill_(definition.SMALLEST_SCALE)
     return _output(data, scale, amax, target, is_flipped)

@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._torch.internals import is_being_traced
 from ...cast.hardware import without_autocast
+from ...cast.opaque import graph_node, launching_after, opaque, own_kernels
 from ...gemm.layout import round_up
 from ...layers.autograd import first_order
 from ...recipe import E4M3, E5M2
@@ -15,7 +16,7 @@ from . import chunks
 from .softmax import precise
 
 
-@torch.compiler.allow_in_graph
+@graph_node
 def loss(hidden: Tensor, weight: Tensor, targets: Tensor, count: Tensor, *settings: Any) -> Tensor:
     """The summed loss over `count`. `settings` are the fields of `Settings`."""
     needs = [torch.is_grad_enabled() and each.requires_grad for each in (hidden, weight)]
@@ -48,13 +49,19 @@ class _Loss(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         count, hidden_grad, *weight_parts = ctx.saved_tensors
-        # A factor with dimensions keeps its precision; a scalar tensor would be rounded to bf16 first.
-        factor = (grad / count.clamp(min=1)).reshape(1, 1)
+        with own_kernels(), launching_after(grad):
+            factor = _factor(grad, count)
         return (
             chunks.times(hidden_grad, factor) if ctx.needs[0] else None,
             chunks.weight_gradient(weight_parts, factor, ctx.dtype) if ctx.needs[1] else None,
             *[None] * 4,
         )
+
+
+@opaque
+def _factor(grad: Tensor, count: Tensor) -> Tensor:
+    # A factor with dimensions keeps its precision; a scalar tensor would be rounded to bf16 first.
+    return (grad / count.clamp(min=1)).reshape(1, 1)
 
 
 def _summed_loss(

@@ -14,6 +14,7 @@ from benchmarks.cuda_path import _modelled_products
 from fp8dist.recipe import E4M3
 
 from ..helpers import RECIPES, add_cast_hooks, assert_close, converted, each_recipe, mlp, run
+from .test_compile_anything import on_selected_rows, with_rows_selected
 
 # Inductor's C++ compiler takes a while, so only the default recipe goes through it in a quick run.
 recipes_and_backends = pytest.mark.parametrize(
@@ -110,10 +111,14 @@ def test_autocast_and_inference_mode(recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "backend"),
-    [*((r, "aot_eager") for r in RECIPES), pytest.param("rowwise", "inductor", marks=pytest.mark.slow)],
+    ("recipe", "backend", "selected"),
+    [
+        *((r, "aot_eager", None) for r in RECIPES),
+        pytest.param("rowwise", "inductor", None, marks=pytest.mark.slow),
+        pytest.param("rowwise", "aot_eager", (0, 1, 7), marks=pytest.mark.slow),
+    ],
 )
-def test_the_graph_for_hardware_gives_the_eager_bits(recipe, backend):
+def test_the_graph_for_hardware_gives_the_eager_bits(recipe, backend, selected):
     """Weights, the narrow gradient and every transposition go through operators, the rest does not."""
     layers = nn.Sequential(nn.Linear(144, 272, bias=False), nn.ReLU(), nn.Linear(272, 48, bias=False))
     eager, model = (converted(layers, recipe).bfloat16() for _ in range(2))
@@ -124,9 +129,11 @@ def test_the_graph_for_hardware_gives_the_eager_bits(recipe, backend):
         _modelled_products(products, hopper_cublas=True),
         torch.compiler.config.patch(force_disable_caches=True),
     ):
-        compiled = torch.compile(model, backend=backend, fullgraph=True)
-        assert_close(run(model, x, call=compiled), run(eager, x), 0)
-    assert products.total() == 12
+        wrap = on_selected_rows if selected else lambda module: module
+        compiled = torch.compile(wrap(model), backend=backend, fullgraph=True)
+        for each in [with_rows_selected(count).bfloat16() for count in selected] if selected else [x]:
+            assert_close(run(model, each, call=compiled), run(eager, each, call=wrap(eager)), 0)
+    assert products.total() == (24 if selected else 12)
 
 
 @pytest.mark.gpu

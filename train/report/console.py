@@ -1,6 +1,7 @@
 """Where the trainer's log goes. Ranks other than 0 stay quiet."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -27,12 +28,25 @@ class _LogFile(logging.FileHandler):
         """The console has the same line, and a full disk should not add a traceback to each."""
 
 
+class _Console(logging.StreamHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The terminal or the pipe may be gone, and train.log has the same line."""
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        except OSError:  # Python would try again as it exits, and turn any status into 120.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+        super().close()
+
+
 @contextmanager
 def logging_to(path: Path | None, rank: int) -> Iterator[None]:
     """Adds a file, or the console for None, for the length of the block."""
     handler: logging.Handler = logging.NullHandler()
     if rank == 0:
-        handler = _LogFile(path, encoding="utf-8") if path else logging.StreamHandler(sys.stdout)
+        handler = _LogFile(path, encoding="utf-8") if path else _Console(sys.stdout)
         handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%F %T" if path else "%T"))
     logger = logging.getLogger(__name__.partition(".")[0])
     level, propagate = logger.level, logger.propagate

@@ -1,5 +1,7 @@
 import logging
+import os
 import unicodedata
+from contextlib import redirect_stdout
 
 import pytest
 from hypothesis import given
@@ -27,6 +29,15 @@ def test_a_name_cannot_pose_as_a_line_of_the_log(capsys):
     with logging_to(None, rank=0):
         logging.getLogger("fp8dist_train.data").info("Reading %s", "a\n12:00:00 Finished")
     assert capsys.readouterr().out.splitlines()[1] == "  12:00:00 Finished"
+
+
+def test_a_console_that_has_gone_is_no_error(capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    # Closing the file flushes it, as Python does on its way out.
+    with open(writer, "w") as console, redirect_stdout(console), logging_to(None, rank=0):
+        logging.getLogger("fp8dist_train.trainer").info("Stopped by a signal")
+    assert not capsys.readouterr().err
 
 
 def test_every_command_escapes_the_names_that_it_prints(tmp_path, capsys):

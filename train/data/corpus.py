@@ -48,7 +48,11 @@ class Corpus:
     def describe(self, epochs: Sequence[float]) -> str:
         """What each source holds, and where its tables are. `epochs` is for the training sources."""
         lines = [
-            _describe("Training", shards, f"; the run makes {passes:,.3g} epochs of it")
+            _describe(
+                "Training",
+                shards,
+                f"; the run makes {passes:,.{'3g' if passes < 100 else '0f'}} epochs of it",
+            )
             for shards, passes in zip(self.training, epochs, strict=True)
         ]
         if self.validation:

@@ -134,7 +134,9 @@ def _opening(row: Row, system: Any, messages: list[Message]) -> list[Message]:
     """The message that a `system` column stands for, unless the conversation has its own."""
     if not system or _is_blank(system) or any(message["role"] == SYSTEM for message in messages):
         return []
-    return [_message(row, {"role": SYSTEM, "content": system}, 0)]
+    if not isinstance(system, str):
+        raise row.error(f"column {SYSTEM!r} holds {type(system).__name__}, not text.")
+    return [{"role": SYSTEM, "content": system}]
 
 
 def _list(row: Row, value: Any, what: str) -> list:
@@ -158,8 +160,8 @@ def _message(row: Row, message: Any, number: int) -> Message:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
             raise row.error(f"message {number} has a part that is not text.")
         message["content"] = "".join(part["text"] for part in parts)
-    has_content = isinstance(message.get("content"), str)
-    if not isinstance(message.get("role"), str) or not (has_content or message.get("tool_calls")):
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
         found = {key: type(value).__name__ for key, value in message.items()}
         raise row.error(f"message {number} needs a 'role' and a 'content' of text, and has {found}.")
     if message.get("weight", 1) not in (0, 1):

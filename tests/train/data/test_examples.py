@@ -267,6 +267,8 @@ def test_what_counts_and_the_template_are_part_of_the_data(tmp_path, prepared):
         ([{"text": "t", "messages": chat("q", "a")}], "--data.text_column text, or --data.messages_column"),
         ([{"text": "t", "input_ids": [1]}], "--data.text_column text, or --data.text_column input_ids"),
         ([{"input_ids": [1, 2], "completion_mask": [0, 1]}], "'completion_mask' leaves tokens out"),
+        ([{"messages": [calling({})[1] | {"content": 4}]}], "message 1 needs .* 'content': 'int'"),
+        ([{"messages": chat("q", "a"), "system": 7}], "'system' holds int"),
         ([{"messages": "hello"}], "not a list in JSON"),
         ([{"messages": chat("q")}], "No row .* to train on"),
         ([{"prompt": "q", "completion": 0}], "not str and int"),

@@ -127,7 +127,8 @@ def _spells_messages(value: Any) -> bool:
 def _is_answer(message: Message) -> bool:
     """An empty one would teach the model to say nothing."""
     says_something = not _is_blank(message.get("content", "")) or message.get("tool_calls")
-    return bool(message["role"] == "assistant" and message.get("weight", 1) and says_something)
+    is_wanted = message.get("weight", 1) and message.get("train", True)
+    return bool(message["role"] == "assistant" and is_wanted and says_something)
 
 
 def _opening(row: Row, system: Any, messages: list[Message]) -> list[Message]:

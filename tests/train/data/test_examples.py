@@ -90,6 +90,7 @@ def test_the_ids_are_those_of_transformers_and_only_answers_count(pretrained, te
         ("headers", chat("q", "a", "r", "b")[1:], ["a<|end|>", "b<|end|>"]),
         ("headers", [*chat("q", "a"), chat("q", "b")[1]], ["a<|end|>", "b<|end|>"]),
         ("tagged", [*chat("q"), chat("q", "a")[1] | {"weight": 0}, *chat("r", "b")], ["b<|end|>"]),
+        ("tagged", [*chat("q"), chat("q", "a")[1] | {"train": False}, *chat("r", "b")], ["b<|end|>"]),
         (
             "drops reasoning",
             chat("q", "<think>x</think>a", "r", "<think>y</think>b"),

@@ -92,7 +92,10 @@ def _counts_and_refuses():
         with pytest.raises(RuntimeError, match="column-major"):
             torch._scaled_mm(data, data, scale, scale, out_dtype=torch.bfloat16)
 
-    with cuda_path_on_cpu(hopper_cublas=False), pytest.raises(LeftTheCudaPath, match="no blockwise product"):
+    with (
+        cuda_path_on_cpu(hopper_cublas=False),
+        pytest.raises(LeftTheCudaPath, match="a product was emulated"),
+    ):
         fp8dist.Float8Linear(256, 16, recipe="blockwise")(torch.randn(16, 256))
 
 

@@ -36,11 +36,11 @@ from ..triton_tools import interpret, needs_triton, reference
 pytestmark = needs_triton
 
 
-@pytest.fixture(scope="module", params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def quantize_both_ways(source, straight, flipped):
     return casts_of(source, straight, flipped)[:2]
 
 
+@pytest.fixture(scope="module", params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel_and_reference(request):
     """Gives what `function(*args)` returns through the kernels, and through the reference."""
     if request.param == "interpreter":

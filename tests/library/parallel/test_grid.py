@@ -197,9 +197,10 @@ def grid():
     for layout in LAYOUTS:
         for recipe in RECIPES:
             yield pytest.param(layout, recipe, "eager")
-            is_quick = layout == "fsdp*tp" and recipe in ("rowwise", "delayed")
-            for variant in ("checkpoint", "aot_eager+checkpoint"):
-                yield pytest.param(layout, recipe, variant, marks=() if is_quick else pytest.mark.slow)
+            is_central = layout == "fsdp*tp" and recipe in ("rowwise", "delayed")
+            yield pytest.param(layout, recipe, "checkpoint", marks=() if is_central else pytest.mark.slow)
+            marks = [pytest.mark.slow, *([pytest.mark.each_torch] if is_central else [])]
+            yield pytest.param(layout, recipe, "aot_eager+checkpoint", marks=marks)
     for recipe in RECIPES:
         yield pytest.param("fsdp*tp", recipe, "inductor", marks=pytest.mark.slow)
 

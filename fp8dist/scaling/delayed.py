@@ -34,11 +34,12 @@ def delayed_casts(
         # Perhaps no gradient comes to end its step, so it takes the current amax until it trains again.
         passes.is_stale = True
         return casts_of(source, straight, flipped)
+    if row == GRAD_OUTPUT and not backward_reaches_weights():
+        passes.was_a_trial = not passes.is_answered
+        return casts_of(source, straight, flipped)
     with bookkeeping(like):
         history.on(like.device)
-        if row == GRAD_OUTPUT and not backward_reaches_weights():
-            passes.was_a_trial, use = not passes.is_answered, "frozen"
-        elif row == GRAD_OUTPUT:
+        if row == GRAD_OUTPUT:
             cohort.note_gradient(history)
         elif in_backward():
             passes.recomputes = True

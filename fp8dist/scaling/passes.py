@@ -93,4 +93,4 @@ class Passes:
 
     def trust_history(self, use: Use) -> bool:
         is_left_behind = use == "evaluating" and self.evaluations > _MOST_UNANSWERED
-        return not (self.is_stale or is_left_behind or use == "frozen")
+        return not (self.is_stale or is_left_behind)

@@ -15,12 +15,10 @@ class Block(NamedTuple):
     rows: int
     columns: int
     warps: int
-    most_registers: int | None = None
 
     @property
     def constants(self) -> dict[str, Any]:
-        launch = {"num_warps": self.warps, "maxnreg": self.most_registers}
-        return {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, **launch}
+        return {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": self.columns, "num_warps": self.warps}
 
     def programs(self, shape: tuple[int, int]) -> int:
         return blocks(shape[0], self.rows) * blocks(shape[1], self.columns)

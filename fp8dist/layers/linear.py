@@ -1,5 +1,6 @@
 """Float8Linear: an `nn.Linear` with the same parameters, whose three matrix products run in FP8."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,15 @@ class Float8Linear(nn.Linear):
     def _adopt(self, recipe: Recipe) -> None:
         self.recipe, self.weight_state = recipe, WeightState(recipe)
         self.weight_state.note_layout(self.weight)
+        self._link_history()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._link_history()
+
+    def _link_history(self) -> None:
+        if self.weight_state.history is not None:
+            self.weight_state.history.layer = weakref.ref(self)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.stage())

@@ -71,6 +71,9 @@ def compiled_delayed_casts(
     history = None if has_no_data(handle) else getattr(handle.untyped_storage(), "history", lambda: None)()
     if history is None:
         return casts_of(source, straight, flipped)
+    # torch 2.11 keeps a graph after its weights are frozen.
+    if (layer := history.layer and history.layer()) is not None and not layer.weight.requires_grad:
+        use = "frozen"
     use = "replayed" if use == "evaluating" and in_autograd_function() else use
     casts = delayed_casts(source, history, row, straight, flipped, use, is_compiled=True)
     if row != INPUT and backward_ends_pass():

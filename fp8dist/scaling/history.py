@@ -33,6 +33,7 @@ class AmaxHistory:
     # A row for INPUT and one for GRAD_OUTPUT: the amax since the last roll, and earlier ones, newest first.
     recorded: Tensor
     amaxes: Tensor
+    layer: "weakref.ref[Any] | None" = None
 
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.history is not None
@@ -44,6 +45,9 @@ class AmaxHistory:
         self.is_filled, self.has_gradient = [False, False], False
         self.cohort, self.passes = Cohort(), Passes()
         self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"layer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

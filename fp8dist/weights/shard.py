@@ -12,6 +12,7 @@ from .._torch.dtensors import local_shard, local_tensor, set_local_tensor
 from .._torch.internals import (
     PIN_MEMORY,
     TO_COPY,
+    is_being_traced,
     no_torch_function,
     tree_map_only,
     version_of,
@@ -65,7 +66,8 @@ class WeightShard(Tensor):
         return WeightShard(inner["values_"])
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.values_.untyped_storage()
+        # FSDP compares addresses, while a compiler must not find the wrapper and its values on one storage.
+        return super().untyped_storage() if is_being_traced(self) else self.values_.untyped_storage()
 
     def _memory(self) -> Tensor:
         """For code that goes round PyTorch's operators, and may write."""

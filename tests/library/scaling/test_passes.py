@@ -143,13 +143,13 @@ def test_replicas_share_amaxes_only_where_they_share_gradients():
     run_on_ranks(4, replicas_evaluate_unequally, timeout=120)
 
 
-class Branches(nn.ModuleList):
+class Branches(nn.Sequential):
     def forward(self, x, which):
         return self[which](x).sum() + 0 * sum(p.sum() for p in self[1 - which].parameters())
 
 
 def ranks_take_other_branches():
-    model = fully_shard(converted(Branches([nn.Linear(8, 8), nn.Linear(8, 8)]), "delayed"))
+    model = fully_shard(converted(Branches(nn.Linear(8, 8), nn.Linear(8, 8)), "delayed"))
     for _ in range(3):
         model(torch.full((2, 8), dist.get_rank() + 1.0), dist.get_rank()).backward()
     state = fp8dist.history_state_dict(model)

@@ -83,7 +83,10 @@ def plain_tangent(tensor: Tensor) -> Tensor:
 
 def version_of(tensor: Tensor) -> int:
     """Counts in-place writes, except those of fused optimizers and through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor has no counter.
+        return 0
 
 
 def in_backward() -> bool:

@@ -149,7 +149,9 @@ def roll(histories: Sequence[AmaxHistory], device: torch.device, also: Sequence[
         latest, earlier = flat.view(-1, 2, 1), torch.stack([history.amaxes for history in batch])
         is_usable = (latest > 0) & latest.isfinite()
         amaxes = torch.where(is_usable, torch.cat([latest, earlier[:, :, :-1]], 2), earlier)
-        for history, own, scales in zip(batch, amaxes, _scales(amaxes, batch[0].recipe), strict=True):
+        for history, own, scales in zip(
+            batch, amaxes.unbind(), _scales(amaxes, batch[0].recipe), strict=True
+        ):
             history.amaxes, history.scales = own, scales
     if due := [history for history in histories if history.is_due()]:
         zero_each([history.recorded for history in due])
@@ -169,7 +171,7 @@ def _to_roll(histories: list[AmaxHistory], device: torch.device) -> Tensor:
 def _alike(histories: Sequence[AmaxHistory]) -> list[list[AmaxHistory]]:
     batches: dict[Any, list[AmaxHistory]] = {}
     for history in histories:
-        batches.setdefault((history.recipe, history.mesh, history.is_split, history.cohort), []).append(
+        batches.setdefault((id(history.recipe), history.mesh, history.is_split, history.cohort), []).append(
             history
         )
     return list(batches.values())

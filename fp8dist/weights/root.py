@@ -83,7 +83,8 @@ class Root:
         scope: Any = self.inside.get(outermost, ())  # type: ignore[arg-type]
         if weight not in scope or in_backward():
             scope = dict.fromkeys([*self.of_unit[weight.unit], *self.strays])
-        scope = [each for each in scope if each.sharded.shard_group is weight.sharded.shard_group]
+        group = weight.sharded.shard_group
+        scope = [each for each in scope if each.sharded.shard_group is group]
         histories = [] if in_backward() else [each.history for each in scope if each.history]
         measure([each for each in scope if each.place], histories, like)
 

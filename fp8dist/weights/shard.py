@@ -117,5 +117,6 @@ def set_marker(weight: DTensor, send: Send | None) -> None:
 
 def last_write(weight: Tensor) -> tuple[Any, ...]:
     """Changes with any write. The counters see what the marker cannot: compiled code, and a state dict."""
-    marker = marker_of(weight)
-    return marker is not None and marker.written[0], version_of(weight), version_of(local_shard(weight))
+    if (marker := marker_of(weight)) is None:
+        return ()
+    return marker.written[0], version_of(weight), version_of(marker.values_)

@@ -180,7 +180,8 @@ def measure(weights: Sequence[WeightState], histories: Sequence[AmaxHistory], li
     """New scales for `weights`, which share a shard group, in one all-reduce. `histories` roll in it too."""
     group, alike = weights[0].sharded.shard_group, dict[Any, list[tuple[WeightState, Tensor]]]()
     for weight in weights:
-        shard = local_shard(weight.sharded.parameter)
+        shard = local_shard(parameter := weight.sharded.parameter)
+        weight.write_before_scale = last_write(parameter)  # type: ignore[assignment]
         kind = weight.place, weight.sharded.compute_dtype, shard.dtype, shard.device
         alike.setdefault(kind, []).append((weight, shard))
     with bookkeeping(like):
@@ -193,4 +194,3 @@ def measure(weights: Sequence[WeightState], histories: Sequence[AmaxHistory], li
             for (weight, _), scale in zip(each, scale_for(flat, E4M3).view(amax.shape).unbind(), strict=True):
                 weight.scale, weight.period_of_scale = scale, weight.period
                 weight.held = weight.latest_alias = None
-                weight.write_before_scale = last_write(weight.sharded.parameter)  # type: ignore[assignment]
